@@ -1,0 +1,169 @@
+"""``BoundHook``: a metric and a transform that attacks, verifies and bounds a graph classifier."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import nn
+from torch_geometric.data import Data
+from torch_geometric.transforms import BaseTransform
+
+from pyg_bound.assessment import Settings, assess
+from pyg_bound.attacks.base import Attack, resolve_attacks
+from pyg_bound.bounds import Extent, Limits
+from pyg_bound.effort import Effort
+from pyg_bound.intake import UNLABELLED, copy_with, feature_dtype, read_graphs, refuse_graphs, user_features
+from pyg_bound.lowering import Subject
+from pyg_bound.lowering.follower import Follower
+from pyg_bound.program import Block, Graphs
+from pyg_bound.program.parts import budgets
+from pyg_bound.report import Report
+from pyg_bound.tally import Claim, Tally, build_report
+from pyg_bound.threat import Threat
+
+
+@contextmanager
+def own_modes() -> Iterator[None]:
+    """Sets aside the caller's inference and gradient modes."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+class BoundHook(BaseTransform):
+    """Answers how often an attacker can make ``model`` wrong, provably.
+
+    As a metric, call :meth:`update` on each batch, then :meth:`compute`, and :meth:`reset` to start again.
+    As a transform, call it on a ``Data`` or ``Batch``. The model itself is never run or changed.
+
+    Args:
+        model: A graph classifier that takes ``(x, edge_index, batch)`` or a ``Data``.
+        threat: What the attacker may do.
+        held_out: The graphs played no part in training or in choosing the model.
+        delta: The bound may fail with this probability.
+        candidates: How many (model, threat) pairs are compared on these graphs. They share ``delta``.
+        gamma: The margin for the training-set bounds. By default it is chosen from the verified margins.
+        attacks: ``"auto"``, or a list of names and :class:`~pyg_bound.attacks.Attack` objects.
+        effort: ``"fast"``, ``"default"``, ``"thorough"`` or an :class:`~pyg_bound.Effort`.
+        blackbox: Do not read the model, and prove only what its forward passes can.
+        example: A graph on which to read the model now, in place of the first one seen.
+        seed: Seeds the random attacks, together with each graph's content.
+        limits: What is known of every graph that the model will meet.
+        forward_kwargs: Further arguments for the model's forward.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        threat: Threat,
+        *,
+        held_out: bool = False,
+        delta: float = 0.05,
+        candidates: int = 1,
+        gamma: float | None = None,
+        attacks: str | Iterable[str | Attack] = "auto",
+        effort: str | Effort = "default",
+        blackbox: bool = False,
+        example: Data | None = None,
+        seed: int = 0,
+        limits: Limits | None = None,
+        forward_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(threat, Threat):
+            raise TypeError(f"threat must be a pyg_bound.Threat, such as Threat(eps=0.02), not {threat!r}")
+        if not isinstance(held_out, bool):
+            raise TypeError(f"held_out must be True or False, not {held_out!r}")
+        if not (isinstance(delta, Real) and 0 < delta < 1):
+            raise ValueError(f"delta must lie strictly between 0 and 1, not {delta!r}")
+        if not (isinstance(candidates, Integral) and candidates >= 1):
+            raise ValueError(f"candidates must be a whole number from 1 up, not {candidates!r}")
+        if gamma is not None and not (isinstance(gamma, Real) and 0 < gamma < math.inf):
+            raise ValueError(f"gamma must be positive and finite, not {gamma!r}")
+        gamma = None if gamma is None else float(gamma)
+        self.claim = Claim(threat, held_out, float(delta), int(candidates), gamma, limits or Limits())
+        self.settings = Settings(threat, resolve_attacks(attacks), Effort.resolve(effort), gamma, int(seed))
+        for attack in self.settings.attacks or ():
+            if not attack.applies(threat.eps, bool(threat.flips)):
+                raise ValueError(f"the attack {attack.name!r} can do nothing under the threat of {threat}")
+        self.follower = Follower(model, threat, blackbox, forward_kwargs)
+        self._tallies: list[Tally] = []
+        self._tallied: Subject | None = None
+        if example is not None:
+            with own_modes():
+                self.read(example)
+
+    @property
+    def model(self) -> nn.Module:
+        return self.follower.model
+
+    @property
+    def threat(self) -> Threat:
+        return self.claim.threat
+
+    @property
+    def blocks(self) -> list[Block]:
+        """The model's blocks with their roles, shapes and norms. A black box has none."""
+        with own_modes():
+            program = self.follower.current().program
+        return [] if program is None else list(program.blocks)
+
+    def read(self, data: Data) -> tuple[Subject, Graphs]:
+        """The model as it is now, and a checked copy of the graphs."""
+        graphs = read_graphs(data, self.threat, self.follower.device)
+        subject = self.follower.current(graphs)
+        subject.require_fit(graphs)
+        return subject, graphs
+
+    def update(self, data: Data) -> None:
+        """Adds a labelled graph or batch to the sample. After an error the sample is as it was."""
+        with own_modes():
+            subject, graphs = self.read(data)
+            self._require_unchanged(subject)
+            refuse_graphs(graphs.y == UNLABELLED, "has no label y, which the metric needs")
+            self.claim.limits.require(graphs)
+            allowed = budgets(graphs, self.threat)
+            found = assess(subject, graphs, allowed, self.settings, feature_dtype(data))
+            margins = torch.stack([found.clean, found.attacked, found.certified], 1).cpu()
+            extent = Extent.of(graphs, allowed, subject.program)
+        self._tallied = subject
+        self._tallies.append(Tally(graphs.y.cpu(), margins, found.finder, found.failures, extent))
+
+    def compute(self) -> Report:
+        """The report on every graph since the last :meth:`reset`."""
+        if not self._tallies or self._tallied is None:
+            raise RuntimeError("compute() was called before update(): there are no graphs to report on")
+        with own_modes():
+            self._require_unchanged(self.follower.current())
+            return build_report(Tally.merged(self._tallies), self._tallied.program, self.claim)
+
+    def reset(self) -> None:
+        """Empties the sample. The model may be trained further before the next :meth:`update`."""
+        self._tallies, self._tallied = [], None
+
+    def _require_unchanged(self, subject: Subject) -> None:
+        if self._tallies and self._tallied is not None and not self.follower.is_same(subject, self._tallied):
+            raise RuntimeError(
+                "the model's weights or settings changed in the middle of an accumulation, so its results "
+                "would mix two models; call reset() after training"
+            )
+
+    def forward(self, data: Data) -> Data:
+        """A copy with each graph's three margins, and its worst version in ``adv_x`` and ``adv_edge_index``."""
+        with own_modes():
+            subject, graphs = self.read(data)
+            found = assess(subject, graphs, budgets(graphs, self.threat), self.settings, feature_dtype(data))
+            margins = {
+                "clean_margin": found.clean,
+                "attacked_margin": found.attacked,
+                "certified_margin": found.certified,
+            }
+            return copy_with(data, found.worst, user_features(found.worst, data, "adv_x"), "adv_edge_index", margins)
+
+    def __repr__(self) -> str:
+        settings = self.settings
+        attacks = "auto" if settings.attacks is None else [attack.name for attack in settings.attacks]
+        options = f"attacks={attacks}, {settings.effort}"
+        options += f", gamma={settings.gamma}, seed={settings.seed}, blackbox={self.follower.blackbox}"
+        return f"BoundHook(weights={self.follower.fingerprint()}, {self.threat!r}, {options})"

@@ -1,0 +1,150 @@
+"""From a model to a checked program, or to a refusal that lists every cause."""
+
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch_geometric.data import Data
+
+from pyg_bound.errors import Fault, InvalidGraphError, UnsupportedModelError
+from pyg_bound.intake import read_graphs, refuse_graphs
+from pyg_bound.lowering.blackbox import black_box_logits, disagree, reads_edge_attributes
+from pyg_bound.lowering.inspection import reading_faults, state_faults
+from pyg_bound.lowering.probes import probe
+from pyg_bound.lowering.recording import Recording, record
+from pyg_bound.lowering.replica import Replica
+from pyg_bound.program.graphs import Graphs
+from pyg_bound.program.ops import Lookup
+from pyg_bound.program.program import Program
+from pyg_bound.program.wiring import Edges
+from pyg_bound.randomness import private_randomness
+from pyg_bound.threat import Threat
+
+_VARIES = Fault("model", "takes different steps on different batches", "pass blackbox=True")
+_DIFFERS = Fault("model", "does not compute what its recording does (hidden state, or a wrong rule?)")
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model under study: its copy, and its program unless it is a black box.
+
+    Attributes:
+        reads_sizes: The model's own code asks for the number of nodes, edges or graphs.
+    """
+
+    replica: Replica
+    program: Program | None
+    reads_sizes: bool = False
+
+    @staticmethod
+    def of(replica: Replica, example: Graphs, threat: Threat, blackbox: bool = False) -> "Subject":
+        faults = list(state_faults(replica.module))
+        if blackbox:
+            return _refuse(faults) if faults else Subject(replica, None)
+        with private_randomness():
+            return _lowered(replica, example, threat, [*faults, *reading_faults(replica.module)])
+
+    def logits(self, graphs: Graphs) -> Tensor:
+        """The fastest forward pass there is. Results that are reported come from the replica."""
+        return self.replica.logits(graphs) if self.program is None else self.program.logits(graphs)
+
+    def checked_logits(self, graphs: Graphs, threat: Threat) -> Tensor:
+        """The model's own logits, refusing the model if they show that it was misread."""
+        if self.program is None:
+            with private_randomness():
+                return black_box_logits(self.replica, graphs, threat)
+        logits = self.replica.logits(graphs)
+        if bool(disagree(logits, self.program.logits(graphs)).any()):
+            _refuse([_DIFFERS])
+        return logits
+
+    def require_fit(self, graphs: Graphs) -> None:
+        """Refuses graphs on which the program would not stand for the model."""
+        if self.program is None:
+            return
+        for op in self.program.ops:
+            if isinstance(op, Lookup):
+                column, size = graphs.features[:, op.column], len(self.program.weights[op.weight])
+                refuse_graphs(
+                    (column < 0) | (column >= size), f"has a feature outside the table {op.weight}", graphs.batch
+                )
+        # A size can reach Python unseen, so a model that asks for one is recorded again on each batch.
+        if self.reads_sizes:
+            # With one graph a squeeze() would drop the rows.
+            batch = graphs if len(graphs) > 1 else graphs.select(graphs.indices.repeat(2))
+            again = record(self.replica, batch)
+            if again.program is None or not again.program.same_as(self.program):
+                _refuse(again.faults or [_VARIES])
+
+
+def _refuse(faults: list[Fault]) -> Any:
+    raise UnsupportedModelError(faults)
+
+
+def _random_state() -> tuple[Any, ...]:
+    return random.getstate(), np.random.get_state()[1].tobytes(), np.random.get_state()[2]  # type: ignore[index]
+
+
+def _lowered(replica: Replica, example: Graphs, threat: Threat, faults: list[Fault]) -> Subject:
+    try:
+        replica.logits(example)
+    except UnsupportedModelError as refusal:
+        if not any("one row per graph" in fault.cause for fault in refusal.faults):
+            _refuse(faults + refusal.faults)
+    except InvalidGraphError:
+        if not faults:
+            raise
+    integral = example.x is None or (not threat.eps and torch.equal(example.x, example.x.long().to(example.x)))
+    probes = [
+        probe(example, sizes, 0.0 if integral else noise)
+        for sizes, noise in (((7, 1, 15), 0.1), ((5, 9, 2, 8, 13), 3.0))
+    ]
+    before = _random_state()
+    first = record(replica, probes[0])
+    if _random_state() != before:
+        faults.append(Fault("model", "draws from Python's or NumPy's random generator", "draw only if self.training"))
+    if faults or first.program is None:
+        _refuse(faults + first.faults)
+    second = record(replica, probes[1])
+    if second.program is None or first.program is None or not second.program.same_as(first.program):
+        _refuse(second.faults or [_VARIES])
+    if faults := _threat_faults(first, threat):
+        _refuse(faults)
+    subject = Subject(replica, first.program, bool(first.sizes_read))
+    for graphs in (*probes, example):
+        subject.checked_logits(graphs, threat)
+    return subject
+
+
+def _threat_faults(recording: Recording, threat: Threat) -> list[Fault]:
+    program, faults = recording.program, []
+    assert program is not None
+    if threat.eps and any(isinstance(op, Lookup) for op in program.ops):
+        faults.append(Fault("model", "reads its features as integers, which eps > 0 cannot move", "use eps=0"))
+    if threat.flips and program.edge_attributes:
+        faults.append(reads_edge_attributes(program.edge_attributes))
+    if threat.flips:
+        cause = "reads the number of edges, which a flip changes"
+        readers = [where for level, where in recording.sizes_read.items() if isinstance(level, Edges)]
+        faults += [Fault(where, cause, "use flips=0, or pass blackbox=True") for where in readers]
+    return faults
+
+
+def lower(
+    model: nn.Module, example: Data, threat: Threat | None = None, forward_kwargs: Mapping[str, Any] | None = None
+) -> Program:
+    """The program of ``model``, recorded on graphs like ``example``.
+
+    Raises:
+        UnsupportedModelError: With every cause, if the model cannot be read soundly under ``threat``.
+    """
+    threat = threat or Threat()
+    with torch.inference_mode(False), torch.no_grad():
+        replica = Replica(model, forward_kwargs)
+        program = Subject.of(replica, read_graphs(example, threat, replica.device), threat).program
+    assert program is not None
+    return program

@@ -1,0 +1,68 @@
+"""Runs a model in float64 whatever casts it makes, and finds its logits behind a final softmax."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_NARROW = (torch.float32, torch.float16, torch.bfloat16)
+_CASTS = {"float", "half", "bfloat16"}
+_HEADS = {"softmax", "log_softmax", "sigmoid", "log_sigmoid"}
+_KEEPS_HEAD = {"exp", "log", "view", "reshape", "squeeze", "unsqueeze", "flatten", "clone", "contiguous", "detach"}
+_KEEPS_HEAD |= {"to", "double", "cpu", "type_as", *_CASTS}
+_FACTORIES = {"tensor", "as_tensor", "full", "linspace", "arange"}
+
+
+def function_name(func: Callable[..., Any]) -> str:
+    """``add`` for ``torch.add``, ``Tensor.add_`` and ``Tensor.__add__``; ``shape`` for that property."""
+    name = getattr(func, "__name__", str(func))
+    return (func.__self__.__name__ if name in ("__get__", "__set__") else name).strip("_")  # type: ignore[attr-defined]
+
+
+def _widen(argument: Any) -> Any:
+    if isinstance(argument, Tensor):
+        return argument.double() if argument.dtype in _NARROW else argument
+    return torch.float64 if isinstance(argument, torch.dtype) and argument in _NARROW else argument
+
+
+class Float64(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._heads: dict[int, tuple[Tensor, int, Tensor, bool]] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        return self.run(func, function_name(func), args, kwargs or {})
+
+    def run(self, func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        func = Tensor.double if name in _CASTS else func
+        head = self._head_of(name, args, kwargs) if name in _HEADS or name in _KEEPS_HEAD else None
+        args, kwargs = tuple(map(_widen, args)), {key: _widen(value) for key, value in kwargs.items()}
+        result = func(*args, **kwargs)
+        if isinstance(result, Tensor):
+            if result.dtype in _NARROW:
+                # A factory is run again, since its float32 result has already rounded the numbers given.
+                result = func(*args, **{**kwargs, "dtype": torch.float64}) if name in _FACTORIES else result.double()
+            if head is not None and result.is_floating_point():
+                self._heads[id(result)] = (result, result._version, *head)
+        return result
+
+    def _head_of(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, bool] | None:
+        """The logits behind this call's result, and whether a sigmoid was taken of them."""
+        source = args[0] if args else kwargs["input"]
+        if name in _KEEPS_HEAD:
+            return self._behind(source)
+        if "sigmoid" in name:
+            return source.clone(), True
+        dim = args[1] if len(args) > 1 else kwargs.get("dim")
+        return (source.clone(), False) if dim in (None, -1, source.dim() - 1) and source.size(-1) > 1 else None
+
+    def _behind(self, tensor: Tensor) -> tuple[Tensor, bool] | None:
+        _, version, logits, binary = self._heads.get(id(tensor), (tensor, None, tensor, False))
+        return (logits, binary) if version == tensor._version else None
+
+    def logits(self, output: Tensor, binary: bool) -> Tensor:
+        """What ``output`` was before its softmax or, if ``binary``, its sigmoid."""
+        head = self._behind(output)
+        return head[0] if head is not None and head[1] == binary else output

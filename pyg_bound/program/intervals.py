@@ -1,0 +1,92 @@
+"""Elementwise interval arithmetic."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, reduce
+
+import torch
+from torch import Tensor
+
+from pyg_bound.program.pattern import Pattern
+
+
+@dataclass(frozen=True, eq=False)
+class Interval:
+    lower: Tensor
+    upper: Tensor
+
+    @staticmethod
+    def point(value: Tensor) -> "Interval":
+        return Interval(value, value)
+
+    @staticmethod
+    def around(centre: Tensor, radius: Tensor) -> "Interval":
+        return Interval(centre - radius, centre + radius)
+
+    @staticmethod
+    def spanning(*points: Tensor) -> "Interval":
+        return Interval(reduce(torch.minimum, points), reduce(torch.maximum, points))
+
+    @property
+    def is_point(self) -> bool:
+        return self.lower is self.upper
+
+    @cached_property
+    def centre(self) -> Tensor:
+        return self.lower if self.is_point else torch.lerp(self.lower, self.upper, 0.5)
+
+    @cached_property
+    def radius(self) -> Tensor:
+        return self.upper - self.centre
+
+    @cached_property
+    def magnitude(self) -> Tensor:
+        return torch.maximum(-self.lower, self.upper)
+
+    def map(self, increasing: Callable[[Tensor], Tensor]) -> "Interval":
+        lower = increasing(self.lower)
+        return Interval(lower, lower if self.is_point else increasing(self.upper))
+
+    def __add__(self, other: "Interval") -> "Interval":
+        lower = self.lower + other.lower
+        return Interval(lower, lower if self.is_point and other.is_point else self.upper + other.upper)
+
+    def __neg__(self) -> "Interval":
+        return Interval.point(-self.lower) if self.is_point else Interval(-self.upper, -self.lower)
+
+    def __mul__(self, other: "Interval") -> "Interval":
+        return Interval.spanning(*(mine * theirs for mine in self._ends for theirs in other._ends))
+
+    def __matmul__(self, matrix: Tensor) -> "Interval":
+        centre = self.centre @ matrix
+        return Interval.point(centre) if self.is_point else Interval.around(centre, self.radius @ matrix.abs())
+
+    def scaled(self, factor: "Interval") -> "Interval":
+        """Times a factor that is never negative."""
+        return self.map(factor.lower.mul) if factor.is_point else self * factor
+
+    def mixed(self, pattern: Pattern) -> "Interval":
+        if pattern.absolute is pattern:
+            return self.map(pattern.__matmul__)
+        return Interval.around(pattern @ self.centre, pattern.absolute @ self.radius)
+
+    def dot(self, other: "Interval") -> "Interval":
+        """Inner products along the last dimension."""
+        centre = (self.centre * other.centre).sum(-1)
+        if self.is_point and other.is_point:
+            return Interval.point(centre)
+        spread = self.radius * other.magnitude
+        return Interval.around(centre, torch.addcmul(spread, self.centre.abs(), other.radius).sum(-1))
+
+    def hull(self, other: "Interval") -> "Interval":
+        return Interval(torch.minimum(self.lower, other.lower), torch.maximum(self.upper, other.upper))
+
+    def intersect(self, other: "Interval") -> "Interval":
+        return Interval(torch.maximum(self.lower, other.lower), torch.minimum(self.upper, other.upper))
+
+    def with_zero(self) -> "Interval":
+        return Interval(self.lower.clamp(max=0), self.upper.clamp(min=0))
+
+    @property
+    def _ends(self) -> tuple[Tensor, ...]:
+        return (self.lower,) if self.is_point else (self.lower, self.upper)

@@ -1,0 +1,170 @@
+"""How far a value can lie from its centre, carried forward through a program.
+
+The deviation is a sum of terms. Linear steps are only noted, and the radius is worked out when a
+nonlinear step asks for it, so that no absolute value is taken earlier than it must be.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+
+import torch
+from torch import Tensor
+
+from pyg_bound.program.pattern import Pattern
+
+#: Numbers in one block of per-node matrices.
+_BLOCK = 2**19
+_MAX_GATES = 3
+_MAX_TERMS = 8
+
+
+def norm(values: Tensor, dim: int) -> Tensor:
+    """The ℓ2 norm, rounded up where squares underflow, which also keeps its gradient finite."""
+    return (values.square().sum(dim) + torch.finfo(values.dtype).tiny * values.size(dim)).sqrt()
+
+
+@dataclass(frozen=True, eq=False)
+class Ball:
+    """Row i is ``δ_i · left · diag(gate_i) · right ⋯`` over the steps, with ``‖δ_i‖ ≤ size_i``."""
+
+    size: Tensor
+    left: Tensor | None
+    width: int
+    steps: tuple[tuple[Tensor, Tensor | None], ...] = ()
+
+    def times(self, matrix: Tensor) -> "Ball":
+        if not self.steps:
+            return Ball(self.size, matrix if self.left is None else self.left @ matrix, matrix.size(1))
+        gate, right = self.steps[-1]
+        steps = (*self.steps[:-1], (gate, matrix if right is None else right @ matrix))
+        return Ball(self.size, self.left, matrix.size(1), steps)
+
+    @cached_property
+    def radius(self) -> Tensor:
+        return self.size[:, None] * self._norms(self.steps)
+
+    def _norms(self, steps: tuple[tuple[Tensor, Tensor | None], ...]) -> Tensor:
+        if not steps:
+            return self.size.new_ones(self.width) if self.left is None else norm(self.left, 0)
+        if steps[-1][1] is None:
+            return self._norms(steps[:-1]) * steps[-1][0].abs()
+        left = torch.diag(steps[0][0].new_ones(steps[0][0].size(1))) if self.left is None else self.left
+        if left.size(0) > left.size(1) and bool(left.isfinite().all()):
+            # Only the span of the columns matters, and it has no more dimensions than there are columns.
+            left = torch.linalg.qr(left.detach()).Q.T @ left
+        (first_gate, first_right), *rest = steps
+        if first_right is None:
+            return replace(self, left=left)._norms(((first_gate * rest[0][0], rest[0][1]), *rest[1:]))
+        table = (left.T[:, :, None] * first_right[:, None]).flatten(1)
+        blocks = []
+        rows = max(1, _BLOCK // table.size(1))
+        for start in range(0, len(first_gate), rows):
+            block = (first_gate[start : start + rows] @ table).unflatten(1, (len(left), -1))
+            for gate, right in rest:
+                block = block * gate[start : start + rows, None]
+                block = block if right is None else block @ right
+            blocks.append(norm(block, 1))
+        return torch.cat(blocks) if blocks else first_gate.new_zeros(0, self.width)
+
+
+@dataclass(frozen=True, eq=False)
+class Box:
+    """``e · right`` with ``|e| ≤ size`` elementwise."""
+
+    size: Tensor
+    right: Tensor | None = None
+
+    def times(self, matrix: Tensor) -> "Box":
+        return Box(self.size, matrix if self.right is None else self.right @ matrix)
+
+    @cached_property
+    def radius(self) -> Tensor:
+        return self.size if self.right is None else self.size @ self.right.abs()
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """A core, scaled and then mixed by each of the patterns."""
+
+    core: Ball | Box
+    factor: Tensor | None = None
+    patterns: tuple[Pattern, ...] = ()
+
+    @property
+    def is_shared(self) -> bool:
+        """Every row has the same shape, so that mixing rows only changes their sizes."""
+        return isinstance(self.core, Ball) and not self.core.steps
+
+    @cached_property
+    def radius(self) -> Tensor:
+        radius = self.core.radius if self.factor is None else self.core.radius * self.factor
+        return reduce(lambda rows, pattern: pattern.absolute @ rows, self.patterns, radius)
+
+
+@dataclass(frozen=True, eq=False)
+class Noise:
+    """No terms means that the attacker cannot move the value."""
+
+    terms: tuple[Term, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.terms)
+
+    @staticmethod
+    def box(size: Tensor) -> "Noise":
+        return Noise((Term(Box(size)),))
+
+    @property
+    def is_exact(self) -> bool:
+        """Back-substitution would find the same radius."""
+        return len(self.terms) <= 1 and all(term.is_shared for term in self.terms)
+
+    @cached_property
+    def radius(self) -> Tensor:
+        return reduce(torch.add, (term.radius for term in self.terms))
+
+    def times(self, matrix: Tensor) -> "Noise":
+        cores = {id(term.core): term.core.times(matrix) for term in self.terms}
+        return Noise(tuple(replace(term, core=cores[id(term.core)]) for term in self.terms))
+
+    def scaled(self, factor: Tensor) -> "Noise":
+        if factor.numel() > 1:
+            return self.times(torch.diag(factor))
+        size = factor.abs()
+
+        def scale(term: Term) -> Term:
+            if term.is_shared:
+                return Term(replace(term.core, size=term.core.size * size))
+            return replace(term, factor=size if term.factor is None else term.factor * size)
+
+        return Noise(tuple(map(scale, self.terms)))
+
+    def mixed(self, pattern: Pattern) -> "Noise":
+        def mix(term: Term) -> Term:
+            if term.is_shared:
+                return Term(replace(term.core, size=pattern.absolute @ term.core.size))
+            return replace(term, patterns=(*term.patterns, pattern))
+
+        return Noise(tuple(map(mix, self.terms)))
+
+    def gated(self, slope: Tensor, gap: Tensor) -> "Noise":
+        """After an activation that was replaced by ``slope`` times its input, give or take ``gap``."""
+        kept, spread = [], []
+        for term in self.terms:
+            core = term.core
+            if isinstance(core, Ball) and not term.patterns and len(core.steps) < _MAX_GATES:
+                kept.append(replace(term, core=replace(core, steps=(*core.steps, (slope, None)))))
+            else:
+                spread.append(term.radius)
+        size = torch.addcmul(gap, slope.abs(), reduce(torch.add, spread)) if spread else gap
+        return Noise((*kept, Term(Box(size))))
+
+    @staticmethod
+    def total(parts: Iterable["Noise"]) -> "Noise":
+        terms: dict[int, Term] = {}
+        for position, term in enumerate(term for part in parts for term in part.terms):
+            key = id(term.core.left) if isinstance(term.core, Ball) and term.is_shared else -1 - position
+            terms[key] = Term(replace(term.core, size=term.core.size + terms[key].core.size)) if key in terms else term
+        noise = Noise(tuple(terms.values()))
+        return Noise.box(noise.radius) if len(terms) > _MAX_TERMS else noise

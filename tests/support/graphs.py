@@ -1,0 +1,94 @@
+"""Random graphs, random weights and brute force, written without the package's own machinery."""
+
+import copy
+from itertools import combinations
+
+import torch
+from torch_geometric.data import Batch, Data
+
+from tests.support.zoo import ZOO
+
+
+def build(name, features=3, classes=3, seed=0, scale=1.0):
+    """A zoo model in float64 whose biases and statistics are all non-trivial."""
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        model = ZOO[name](features, classes).double().eval()
+        for path, tensor in model.state_dict().items():
+            if path.endswith("running_var"):
+                tensor.uniform_(0.3, 2)
+            elif tensor.is_floating_point() and not path.endswith(".q"):
+                tensor.add_(0.3 * torch.randn_like(tensor)).mul_(scale)
+    return model
+
+
+def undirected(pairs):
+    edges = torch.tensor(list(pairs), dtype=torch.long).view(-1, 2).T
+    return torch.cat([edges, edges.flip(0)[:, edges[0] != edges[1]]], 1)
+
+
+def random_graph(nodes, seed, features=3, classes=2, simple=True, discrete=False):
+    generator = torch.Generator().manual_seed(seed)
+    density = float(torch.rand((), generator=generator)) * 0.7
+    mask = torch.rand(nodes, nodes, generator=generator) < density
+    if simple:
+        edges = undirected(mask.triu(int(seed % 3 > 0)).nonzero().tolist())
+    else:
+        edges = mask.nonzero().T
+        edges = torch.cat([edges, edges[:, :2]], 1)
+    x = torch.randn(nodes, features, generator=generator, dtype=torch.float64)
+    if discrete:
+        x = torch.eye(features, dtype=torch.float64)[(x[:, 0] > 0.5).long()]
+    return Data(x=x, edge_index=edges, y=torch.randint(classes, (1,), generator=generator))
+
+
+def logits(model, batch):
+    """The model's own output, read as logits."""
+    batch = copy.copy(batch)
+    out = model(batch) if hasattr(model, "step") else model(batch.x, batch.edge_index, batch.batch)
+    if getattr(model, "finish", None) is torch.sigmoid:
+        out = out.logit()
+    if isinstance(list(model.children())[-1], torch.nn.Softmax):
+        out = out.log()
+    out = out.view(batch.num_graphs, -1)
+    return torch.cat([0 * out, out], 1) if out.size(1) == 1 else out
+
+
+def margin(model, batch):
+    out = logits(model, batch)
+    return out.gather(1, batch.y[:, None])[:, 0] - out.scatter(1, batch.y[:, None], -torch.inf).amax(1)
+
+
+def labelled_by(model, graphs):
+    """A batch that the model classifies correctly, so that there is something to prove."""
+    with torch.no_grad():
+        predicted = logits(model, Batch.from_data_list(graphs)).argmax(1)
+    for graph, label in zip(graphs, predicted, strict=True):
+        graph.y = label.view(1)
+    return Batch.from_data_list(graphs)
+
+
+def rewirings(graph, budget):
+    """Every graph within ``budget`` flips."""
+    present = {tuple(sorted(edge)) for edge in graph.edge_index.T.tolist()}
+    pairs = list(combinations(range(graph.num_nodes), 2))
+    sets = [flips for count in range(min(budget, len(pairs)) + 1) for flips in combinations(pairs, count)]
+    return Batch.from_data_list([Data(x=graph.x, edge_index=undirected(present ^ set(s)), y=graph.y) for s in sets])
+
+
+def pgd(model, batch, eps, steps=30, restarts=2):
+    """The least margin that projected gradient descent finds for each graph."""
+    generator = torch.Generator().manual_seed(0)
+    least = margin(model, batch).detach()
+    for restart in range(restarts if eps else 0):
+        noise = torch.randn(batch.x.shape, generator=generator, dtype=batch.x.dtype)
+        delta = eps * torch.nn.functional.normalize(noise, dim=1) * (restart > 0)
+        for step in range(steps):
+            moved = copy.copy(batch)
+            moved.x = batch.x + delta.requires_grad_()
+            found = margin(model, moved)
+            least = least.minimum(found.detach())
+            direction = torch.nn.functional.normalize(torch.autograd.grad(found.sum(), delta)[0], dim=1)
+            delta = (delta.detach() - 2 * eps * 0.85**step * direction).renorm(2, 0, eps)
+            delta = delta * (eps / delta.norm(dim=1, keepdim=True).clamp(min=eps))
+    return least
