@@ -77,6 +77,14 @@ class Posterior:
         return best
 
 
+def complexity_term(drift: Drift, num_graphs: int) -> Tensor:
+    """``√(KL / 2m)`` at γ = 1 with the drift linearised, differentiable with respect to the weights."""
+    posterior = Posterior(drift)
+    shares = posterior.entries / posterior.entries.sum() / drift.slopes()[:, None].clamp(min=1e-100)
+    radii = shares / (2 * math.sqrt(2))
+    return (posterior.divergence(radii, posterior.best_prior_scale(radii)).sum() / (2 * num_graphs)).sqrt()
+
+
 def spectral_bound(drift: Drift, margins: Tensor, exponents: Sequence[int], delta: float, tail_events: int) -> Bound:
     """The best bound over the margins ``γ = 2 ** exponent``.
 

@@ -119,6 +119,20 @@ class Graphs:
         changes: dict[str, Any] = {"edge_attrs": {}, "structure_cache": {}, "presence": presence}
         return replace(self, edge_index=edge_index, edge_ptr=edge_ptr, **changes)
 
+    def keeping_edges(self, kept: Tensor) -> "Graphs":
+        attrs = {name: value[kept] for name, value in self.edge_attrs.items()}
+        return replace(self.with_edges(self.edge_index[:, kept]), edge_attrs=attrs)
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Graphs":
+        """On another device, with floating-point tensors in another dtype."""
+
+        def move(value: Any) -> Any:
+            if isinstance(value, Mapping):
+                return {name: move(item) for name, item in value.items()}
+            return value.to(device, dtype if value.is_floating_point() else None) if isinstance(value, Tensor) else value
+
+        return Graphs(**{name: move(value) for name, value in vars(self).items() if name != "structure_cache"})
+
     def nodes_of(self, index: Tensor) -> Tensor:
         """The nodes of the chosen graphs."""
         return expand(self.ptr, index)[0]

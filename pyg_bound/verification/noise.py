@@ -20,8 +20,12 @@ _MAX_TERMS = 8
 
 
 def norm(values: Tensor, dim: int) -> Tensor:
-    """The ℓ2 norm, rounded up where squares underflow, which also keeps its gradient finite."""
-    return (values.square().sum(dim) + torch.finfo(values.dtype).tiny * values.size(dim)).sqrt()
+    return _root(values.square().sum(dim), values.size(dim))
+
+
+def _root(sum_of_squares: Tensor, terms: int) -> Tensor:
+    """Rounded up where squares underflow, which also keeps the gradient finite."""
+    return (sum_of_squares + torch.finfo(sum_of_squares.dtype).tiny * terms).sqrt()
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +44,19 @@ class Ball:
         steps = (*self.steps[:-1], (gate, matrix if right is None else right @ matrix))
         return Ball(self.size, self.left, matrix.size(1), steps)
 
+    def gated(self, slope: Tensor) -> "Ball":
+        steps = self.steps
+        if steps and steps[-1][1] is None:
+            steps, slope = steps[:-1], steps[-1][0] * slope
+        if self.left is not None or steps:
+            return replace(self, steps=(*steps, (slope, None)))
+        # Straight after the input, as in feature squeezing, a gate can shut a row off entirely.
+        return replace(self, size=self.size * slope.any(1), steps=((slope, None),))
+
+    @property
+    def can_move(self) -> bool:
+        return self.left is not None or bool(self.size.any())
+
     @cached_property
     def radius(self) -> Tensor:
         return self.size[:, None] * self._norms(self.steps)
@@ -47,15 +64,15 @@ class Ball:
     def _norms(self, steps: tuple[tuple[Tensor, Tensor | None], ...]) -> Tensor:
         if not steps:
             return self.size.new_ones(self.width) if self.left is None else norm(self.left, 0)
-        if steps[-1][1] is None:
+        (first_gate, first_right), *rest = steps
+        if steps[-1][1] is None or first_right is None:
             return self._norms(steps[:-1]) * steps[-1][0].abs()
+        if self.left is None and not rest:
+            return _root(first_gate.square() @ first_right.square(), len(first_right))
         left = torch.diag(steps[0][0].new_ones(steps[0][0].size(1))) if self.left is None else self.left
         if left.size(0) > left.size(1) and bool(left.isfinite().all()):
             # Only the span of the columns matters, and it has no more dimensions than there are columns.
             left = torch.linalg.qr(left.detach()).Q.T @ left
-        (first_gate, first_right), *rest = steps
-        if first_right is None:
-            return replace(self, left=left)._norms(((first_gate * rest[0][0], rest[0][1]), *rest[1:]))
         table = (left.T[:, :, None] * first_right[:, None]).flatten(1)
         blocks = []
         rows = max(1, _BLOCK // table.size(1))
@@ -153,12 +170,12 @@ class Noise:
         kept, spread = [], []
         for term in self.terms:
             core = term.core
-            if isinstance(core, Ball) and not term.patterns and len(core.steps) < _MAX_GATES:
-                kept.append(replace(term, core=replace(core, steps=(*core.steps, (slope, None)))))
-            else:
+            if not isinstance(core, Ball) or term.patterns or len(core.steps) == _MAX_GATES:
                 spread.append(term.radius)
+            elif (core := core.gated(slope)).can_move:
+                kept.append(replace(term, core=core))
         size = torch.addcmul(gap, slope.abs(), reduce(torch.add, spread)) if spread else gap
-        return Noise((*kept, Term(Box(size))))
+        return Noise((*kept, Term(Box(size))) if bool(size.any()) else tuple(kept))
 
     @staticmethod
     def total(parts: Iterable["Noise"]) -> "Noise":

@@ -1,0 +1,1 @@
+"""Speed and tightness studies. Run each as ``python -m benchmarks.NAME``."""
