@@ -68,7 +68,9 @@ class Defense:
                     optimiser.param_groups[0]["lr"] = self.learning_rate * (1 + math.cos(math.pi * done)) / 2
                 value = loss(graphs.select(index), min(1.0, done / self.warm_up) if self.warm_up else 1.0)
                 if not bool(value.isfinite()):
-                    raise FloatingPointError(f"the {self.name} loss became {float(value.detach())} in epoch {epoch + 1}")
+                    raise FloatingPointError(
+                        f"the {self.name} loss became {float(value.detach())} in epoch {epoch + 1}"
+                    )
                 optimiser.zero_grad()
                 value.backward()
                 optimiser.step()

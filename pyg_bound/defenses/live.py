@@ -35,7 +35,9 @@ class LiveModel:
                 args, kwargs = self._replica.arguments(to_batch(example))
                 with Float64():
                     output = self._replica.module(*args, **kwargs).reshape(len(example), -1)
-            self._gives_probabilities = torch.allclose(output, logits.softmax(1)[:, -output.size(1) :], rtol=1e-9, atol=0)
+            self._gives_probabilities = torch.allclose(
+                output, logits.softmax(1)[:, -output.size(1) :], rtol=1e-9, atol=0
+            )
         return self._replica
 
     def logits(self, graphs: Graphs) -> Tensor:

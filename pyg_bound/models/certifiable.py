@@ -39,7 +39,13 @@ class Certifiable(nn.Module):
     """
 
     def __init__(
-        self, in_channels: int, out_channels: int, width: int = 32, depth: int = 1, head_width: int = 64, slack: float = 0.0
+        self,
+        in_channels: int,
+        out_channels: int,
+        width: int = 32,
+        depth: int = 1,
+        head_width: int = 64,
+        slack: float = 0.0,
     ) -> None:
         super().__init__()
         self.squeeze = Squeeze(slack) if slack else nn.Identity()

@@ -3,12 +3,21 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from pyg_bound.program.intervals import Interval
+
+
+class Band(NamedTuple):
+    """``|f(z) − slope·z − offset| ≤ gap``."""
+
+    slope: Tensor
+    offset: Tensor
+    gap: Tensor
 
 
 class Activation(ABC):
@@ -20,12 +29,15 @@ class Activation(ABC):
     def __call__(self, z: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def chord(self, span: Interval) -> tuple[Tensor, Interval]:
-        """A slope s, and the range of ``f(z) − s·z`` over ``span``."""
+    def chord(self, span: Interval) -> Band:
+        """A band that holds the function over ``span``."""
 
     @abstractmethod
     def pull_back(self, coefficient: Tensor, span: Interval, tuning: Tensor | None) -> tuple[Tensor, Tensor]:
-        """``(a, b)`` with ``coefficient·f(z) ≥ a·z + b`` over ``span``, for any tuning in [0, 1]."""
+        """``(a, b)`` with ``coefficient·f(z) ≥ a·z + b`` over ``span``, for any tuning in [0, 1].
+
+        The span is ``[rows, width]``, and the others ``[rows, functions, width]``.
+        """
 
     @abstractmethod
     def default_tuning(self, span: Interval) -> Tensor: ...
@@ -47,12 +59,6 @@ class Activation(ABC):
         return torch.minimum(span.lower.clamp(min=self.turning_point), span.upper)
 
 
-def _positive_share(lower: Tensor, upper: Tensor) -> Tensor:
-    """The share of ``[lower, upper]`` above zero, which is the slope of ReLU's chord."""
-    above = upper.relu()
-    return above / (above + (-lower).relu()).clamp(min=torch.finfo(upper.dtype).tiny)
-
-
 class Rectifier(Activation):
     """ReLU, LeakyReLU and PReLU: ``leak·z + (1 − leak)·relu(z)``."""
 
@@ -69,23 +75,24 @@ class Rectifier(Activation):
     def image(self, span: Interval) -> Interval:
         return span.map(self) if self.leak is None else super().image(span)
 
-    def chord(self, span: Interval) -> tuple[Tensor, Interval]:
-        share = _positive_share(span.lower, span.upper)
-        gap = share * (-span.lower).relu()
-        if self.leak is None:
-            return share, Interval(gap.new_zeros(()), gap)
-        return self._slope(share), Interval.point(gap * (1 - self.leak)).with_zero()
+    def chord(self, span: Interval) -> Band:
+        share = span.positive_share
+        gap = share * span.below_zero
+        half = gap * (0.5 if self.leak is None else (1 - self.leak) / 2)
+        return Band(self._slope(share), half, half if self.leak is None else half.abs())
 
     def pull_back(self, coefficient: Tensor, span: Interval, tuning: Tensor | None) -> tuple[Tensor, Tensor]:
-        share = _positive_share(span.lower, span.upper)
-        tangent = share.round() if tuning is None else share + self.is_curved(span) * (tuning - share)
+        share = span.positive_share[:, None]
+        tangent = (
+            share.round() if tuning is None else torch.lerp(share, tuning, self.is_curved(span)[:, None].to(share))
+        )
         on_relu = coefficient if self.leak is None else coefficient * (1 - self.leak)
         on_chord = on_relu.clamp(max=0) * share
         slope = torch.addcmul(on_chord, on_relu.relu(), tangent)
-        return slope if self.leak is None else slope + coefficient * self.leak, on_chord * (-span.lower).relu()
+        return slope if self.leak is None else slope + coefficient * self.leak, on_chord * span.below_zero[:, None]
 
     def default_tuning(self, span: Interval) -> Tensor:
-        return _positive_share(span.lower, span.upper)
+        return span.positive_share
 
     def is_curved(self, span: Interval) -> Tensor:
         return (span.lower < 0) & (span.upper > 0)
@@ -93,9 +100,9 @@ class Rectifier(Activation):
     def secants(self, start: Interval, span: Interval) -> tuple[Interval, Interval]:
         # ReLU is convex, so a secant's slope grows with both of its ends.
         lowest, highest = start.lower.detach().sign(), start.upper.detach().sign()
-        steepest_up = torch.maximum(_positive_share(start.upper, span.upper), 1 + highest.clamp(max=0))
+        steepest_up = torch.maximum(Interval(start.upper, span.upper).positive_share, 1 + highest.clamp(max=0))
         upward = Interval(1 + lowest.clamp(max=0), steepest_up)
-        downward = Interval(_positive_share(span.lower, start.lower), highest.clamp(min=0))
+        downward = Interval(Interval(span.lower, start.lower).positive_share, highest.clamp(min=0))
         if self.leak is None:
             return upward, downward
         up, down = (Interval.spanning(self._slope(s.lower), self._slope(s.upper)) for s in (upward, downward))
@@ -132,19 +139,21 @@ class Smooth(Activation):
         slack = torch.minimum(self.curvature * step**2 / 8, (self.lipschitz + slope.abs()) * step / 2)
         return Interval(values.lower - slack, values.upper + slack)
 
-    def chord(self, span: Interval) -> tuple[Tensor, Interval]:
+    def chord(self, span: Interval) -> Band:
         slope = self._chord_slope(span)[0]
         offsets, image = self._offsets(span, slope), self.image(span)
         # Over a very wide span a flat band is the narrower one.
         flat = image.radius < offsets.radius
-        return slope * ~flat, Interval(image.lower.where(flat, offsets.lower), image.upper.where(flat, offsets.upper))
+        return Band(slope * ~flat, image.centre.where(flat, offsets.centre), image.radius.minimum(offsets.radius))
 
     def pull_back(self, coefficient: Tensor, span: Interval, tuning: Tensor | None) -> tuple[Tensor, Tensor]:
-        slope, offsets = self.chord(span)
+        span = span.map(lambda rows: rows[:, None])
+        slope, offset, gap = self.chord(span)
         if tuning is not None:
             slope = slope + (2 * tuning - 1) * (self.curvature * span.radius).clamp(max=self.lipschitz)
             offsets = self._offsets(span, slope)
-        return coefficient * slope, torch.minimum(coefficient * offsets.lower, coefficient * offsets.upper)
+            offset, gap = offsets.centre, offsets.radius
+        return coefficient * slope, coefficient * offset - coefficient.abs() * gap
 
     def default_tuning(self, span: Interval) -> Tensor:
         return torch.full_like(span.lower, 0.5)

@@ -129,7 +129,9 @@ class Graphs:
         def move(value: Any) -> Any:
             if isinstance(value, Mapping):
                 return {name: move(item) for name, item in value.items()}
-            return value.to(device, dtype if value.is_floating_point() else None) if isinstance(value, Tensor) else value
+            return (
+                value.to(device, dtype if value.is_floating_point() else None) if isinstance(value, Tensor) else value
+            )
 
         return Graphs(**{name: move(value) for name, value in vars(self).items() if name != "structure_cache"})
 

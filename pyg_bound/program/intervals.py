@@ -43,6 +43,17 @@ class Interval:
     def magnitude(self) -> Tensor:
         return torch.maximum(-self.lower, self.upper)
 
+    @cached_property
+    def below_zero(self) -> Tensor:
+        """The length of the part below zero, if the interval reaches zero."""
+        return (-self.lower).relu_()
+
+    @cached_property
+    def positive_share(self) -> Tensor:
+        """The share that lies above zero, which is the slope of ReLU's chord."""
+        above = self.upper.relu()
+        return above / (above + self.below_zero).clamp_(min=torch.finfo(above.dtype).tiny)
+
     def map(self, increasing: Callable[[Tensor], Tensor]) -> "Interval":
         lower = increasing(self.lower)
         return Interval(lower, lower if self.is_point else increasing(self.upper))

@@ -50,6 +50,15 @@ def smallest(values: Tensor, segment: Tensor, count: int) -> Tensor:
     return take(order, regroup)[rank < count]
 
 
+def distinct_rows(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Rows among which every row appears, mostly without repeats, and where each one is."""
+    everyone = torch.arange(len(values), device=values.device)
+    keys = values.detach() @ (1 + torch.arange(values.size(1), device=values.device).to(values)).sin()
+    keys, position = keys.unique(return_inverse=True)
+    distinct = take(values, everyone.new_zeros(len(keys)).scatter_(0, position, everyone))
+    return (distinct, position) if torch.equal(take(distinct, position), values) else (values, everyone)
+
+
 def chunks(costs: Tensor, limit: float) -> Iterator[slice]:
     """Consecutive runs of items that cost about ``limit`` together, each at least one item long."""
     before = costs.cumsum(0) - costs

@@ -31,12 +31,12 @@ def any_adjacency_bounds(program: Program, graphs: Graphs, eps: float) -> Tensor
     """
     radius = radii(eps, program, graphs)
     boxed = Relaxation(program, graphs, radius, override=boxes(graphs))
-    bounds = rival_bounds(boxed, {})
+    bounds = rival_bounds(boxed)
     if not any(op.wiring.is_normalised for op in program.wired_ops):
         return bounds
     silent = Relaxation(program, graphs, radius, override=_silence)
     message_norms = _distances(boxed, silent)
-    from_silence = rival_bounds(silent, {})
+    from_silence = rival_bounds(silent)
 
     def span(index: int) -> Interval:
         return boxed.span(index).hull(silent.span(index))

@@ -1,7 +1,7 @@
 """The backward half of the verifier (CROWN, Zhang et al. 2018), on whole batches or on receptive fields."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pyg_bound.program.ops import Activate, Add, Concat, Input, Linear, Mix, Scale, Shift
 from pyg_bound.program.pattern import Pattern
+from pyg_bound.program.program import rival_directions
 from pyg_bound.program.segments import expand, offsets, segment_sum, take
 from pyg_bound.program.wiring import row_owner
 from pyg_bound.verification.linearise import Link
@@ -80,26 +81,49 @@ def _follow(rows: Rows, link: Link, width: int) -> Rows:
     return rows if link.weight.size(1) == width else rows.having(rows.coefficient.unflatten(2, (width, -1)).sum(3))
 
 
-def largest_drop(
-    relaxation: Relaxation, start: int, rows: Rows, num_queries: int, tunings: Mapping[int, Tensor] | None = None
-) -> Tensor:
+#: Given an activation's step and its coefficients, ``(a, b)`` with ``coefficient·f(z) ≥ a·z + b``.
+Lines = Callable[[int, Tensor], tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class Substituted:
     """How far below its value at the centre each function can fall, ``[queries, functions]``.
 
-    With ``tunings`` (even none) each activation takes the line that suits its coefficient's sign. Without,
-    it keeps the forward pass's band, and the result bounds the rise as well.
+    Attributes:
+        gaps: The part of ``drop`` that is due to the relaxation of nonlinear steps.
+        features: The functions' coefficients on the features, which account for the rest.
     """
+
+    drop: Tensor
+    gaps: Tensor
+    features: Rows | None
+
+
+def rival_leads(relaxation: Relaxation, lines: Lines) -> tuple[Tensor, Rows | None]:
+    """Lower bounds ``[graphs, rivals]`` on the true class's leads, and their coefficients on the features."""
+    program, graphs = relaxation.program, relaxation.graphs
+    directions = rival_directions(graphs.y, program.widths[-1], program.dtype)
+    found = substitute(relaxation, len(program.ops) - 1, Rows(directions), len(graphs), lines)
+    return (directions * relaxation.centres[-1][:, None]).sum(2) - found.drop, found.features
+
+
+def substitute(
+    relaxation: Relaxation, start: int, rows: Rows, num_queries: int, lines: Lines | None = None
+) -> Substituted:
+    """Without ``lines`` each activation keeps the forward pass's band, and the drop bounds the rise as well."""
     program, graphs, centres = relaxation.program, relaxation.graphs, relaxation.centres
-    drop = rows.coefficient.new_zeros(num_queries, rows.coefficient.size(1))
+    gaps = moved = rows.coefficient.new_zeros(num_queries, rows.coefficient.size(1))
+    features = None
     pending: defaultdict[int, list[Rows]] = defaultdict(list, {start: [rows]})
     for index in range(start, -1, -1):
         if index not in pending or not relaxation.noise[index]:
             continue
         op, rows = program.ops[index], _merge(pending.pop(index), len(centres[index]))
         coefficient, loss, passed = rows.coefficient, None, []
-        if isinstance(op, Activate) and tunings is not None:
+        query = row_owner(program.levels[index], graphs) if rows.query is None else rows.query
+        if isinstance(op, Activate) and lines is not None:
             source = op.inputs[0]
-            span = relaxation.span(source).map(rows.at)
-            slope, offset = op.function(program.weights).pull_back(coefficient, span, tunings.get(index))
+            slope, offset = lines(index, coefficient)
             loss = (coefficient * rows.at(centres[index]) - torch.addcmul(offset, slope, rows.at(centres[source]))).sum(
                 2
             )
@@ -109,7 +133,7 @@ def largest_drop(
             loss = (coefficient.abs() * rows.at(step.gap)).sum(2)
             passed = [_follow(rows, link, program.widths[link.source]) for link in step.links]
         elif isinstance(op, Input) and relaxation.node_eps is not None:
-            loss = norm(coefficient, 2) * rows.at(relaxation.node_eps)
+            moved, features = moved.index_add(0, query, norm(coefficient, 2) * rows.at(relaxation.node_eps)), rows
         elif isinstance(op, Linear):
             passed = [rows.having(coefficient @ op.matrix(program.weights).T)]
         elif isinstance(op, Scale):
@@ -123,9 +147,7 @@ def largest_drop(
         else:
             raise NotImplementedError(f"the verifier has no rule for {op}")
         if loss is not None:
-            drop = drop.index_add(
-                0, row_owner(program.levels[index], graphs) if rows.query is None else rows.query, loss
-            )
+            gaps = gaps.index_add(0, query, loss)
         for source, part in zip(op.inputs, passed, strict=False):
             pending[source].append(part)
-    return drop
+    return Substituted(gaps + moved, gaps, features)

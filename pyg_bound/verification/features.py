@@ -1,6 +1,6 @@
 """Lower bounds on the margin when features move and the edges stay."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -8,12 +8,15 @@ from torch import Tensor
 
 from pyg_bound.effort import Effort
 from pyg_bound.program.graphs import Graphs
-from pyg_bound.program.ops import Activate
-from pyg_bound.program.program import Program, rival_directions
-from pyg_bound.program.segments import take
-from pyg_bound.verification.backward import Rows, largest_drop
+from pyg_bound.program.program import Program
+from pyg_bound.program.segments import chunks, take
+from pyg_bound.verification.backward import rival_leads
+from pyg_bound.verification.coupling import TunableBound
 from pyg_bound.verification.relaxation import Override, Relaxation
 from pyg_bound.verification.substitution import back_substitute
+
+#: Nodes whose slopes are tuned together.
+_TUNED_NODES = 2048
 
 
 def radii(eps: Tensor | float, program: Program, graphs: Graphs) -> Tensor | None:
@@ -28,17 +31,20 @@ def proved(bounds: Tensor) -> Tensor:
     return bounds.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
 
 
-def rival_bounds(relaxation: Relaxation, tunings: Mapping[int, Tensor] | None = None) -> Tensor:
+def rival_bounds(relaxation: Relaxation) -> Tensor:
     """``[graphs, rivals]``: how far the true class is proved to lead each other class."""
-    program, graphs = relaxation.program, relaxation.graphs
-    directions = rival_directions(graphs.y, program.widths[-1], program.dtype)
-    drop = largest_drop(relaxation, len(program.ops) - 1, Rows(directions), len(graphs), tunings)
-    return (directions * relaxation.centres[-1][:, None]).sum(2) - drop
+    program = relaxation.program
+
+    def lines(index: int, coefficient: Tensor) -> tuple[Tensor, Tensor]:
+        op = program.ops[index]
+        return op.function(program.weights).pull_back(coefficient, relaxation.span(op.inputs[0]), None)  # type: ignore[attr-defined]
+
+    return rival_leads(relaxation, lines)[0]
 
 
 def quick_bounds(program: Program, graphs: Graphs, eps: Tensor | float) -> Tensor:
     """:func:`rival_bounds` from one differentiable pass."""
-    return rival_bounds(Relaxation(program, graphs, radii(eps, program, graphs)), {})
+    return rival_bounds(Relaxation(program, graphs, radii(eps, program, graphs)))
 
 
 def tighten(
@@ -48,34 +54,43 @@ def tighten(
     bounds: Tensor,
     threshold: float,
     effort: Effort,
-    override: Override | None = None,
+    override: Callable[[Graphs], Override] | None = None,
 ) -> Tensor:
-    """Raises each graph's bound by back-substitution, then by tuning slopes until it passes ``threshold``."""
-    if not len(graphs) or not (effort.cone_rows or effort.slope_steps):
-        return bounds
+    """Raises each graph's bound by back-substitution, then by tuning until it passes ``threshold``."""
     refine = partial(back_substitute, cone_rows=effort.cone_rows) if effort.cone_rows else None
-    relaxation = Relaxation(program, graphs, radii(eps, program, graphs), refine, override)
-    best = torch.maximum(proved(rival_bounds(relaxation, {})), bounds[:, None])
-    tunings = {
-        index: op.function(program.weights)
-        .default_tuning(relaxation.span(op.inputs[0]))[:, None]
-        .repeat(1, best.size(1), 1)
-        for index, op in enumerate(program.ops)
-        if isinstance(op, Activate) and index in relaxation.steps
-    }
-    momenta = [torch.zeros_like(tuning) for tuning in tunings.values()]
-    for step in range(effort.slope_steps if tunings else 0):
+
+    def relax(index: Tensor) -> Relaxation:
+        chosen = graphs.select(index)
+        radius = radii(take(eps, index) if isinstance(eps, Tensor) else eps, program, chosen)
+        return Relaxation(program, chosen, radius, refine, override and override(chosen))
+
+    if refine is not None and len(graphs):
+        bounds = bounds.maximum(proved(rival_bounds(relax(graphs.indices))).amin(1))
+    undecided = (bounds <= threshold).nonzero()[:, 0]
+    for part in chunks(take(graphs.sizes, undecided), _TUNED_NODES) if effort.slope_steps else ():
+        index = undecided[part]
+        tuned = _tune(TunableBound(relax(index), effort.cone_rows), bounds[index], threshold, effort.slope_steps)
+        bounds = bounds.index_copy(0, index, tuned)
+    return bounds
+
+
+def _tune(bound: TunableBound, known: Tensor, threshold: float, steps: int) -> Tensor:
+    """Ascends by the sign of a smoothed gradient, which treats every parameter of every graph on its own."""
+    parameters, best = bound.parameters, known[:, None]
+    momenta = [torch.zeros_like(parameter) for parameter in parameters.values()]
+    for step in range(steps if parameters else 0):
         undecided = best.amin(1, keepdim=True) <= threshold
         if not bool(undecided.any()):
             break
         with torch.enable_grad():
-            found = rival_bounds(relaxation, {index: tuning.requires_grad_() for index, tuning in tunings.items()})
-            gradients = torch.autograd.grad(found.sum(), list(tunings.values()), materialize_grads=True)
+            leaves = [parameter.requires_grad_() for parameter in parameters.values()]
+            found = bound()
+            gradients = torch.autograd.grad(found.sum(), leaves, materialize_grads=True)
         # A proved graph keeps its bound, which would otherwise depend on how long its batch-mates take.
         best = torch.maximum(best, proved(found.detach())).where(undecided, best)
-        rate = 0.5 * (1 - step / effort.slope_steps) ** 2
-        for (index, tuning), momentum, gradient in zip(tunings.items(), momenta, gradients, strict=True):
-            tunings[index] = (tuning.detach() + rate * momentum.lerp_(gradient, 0.7).sign()).clamp(0, 1)
+        rate = 0.3 * (1 - step / steps) ** 2
+        for key, momentum, gradient in zip(parameters, momenta, gradients, strict=True):
+            parameters[key] = (parameters[key].detach() + rate * momentum.lerp_(gradient, 0.7).sign()).clamp(0, 1)
     return best.amin(1)
 
 

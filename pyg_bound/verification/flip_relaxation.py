@@ -40,7 +40,7 @@ def relax_flips(
 ) -> FlipRelaxation:
     """Differentiable. ``known`` is a bound on each graph's margin without flips that is already proved."""
     relaxation = Relaxation(program, graphs, radii(eps, program, graphs))
-    base = rival_bounds(relaxation, {})
+    base = rival_bounds(relaxation)
     base = base if known is None else torch.fmax(base, known[:, None])
     spans: dict[int, Interval] = {}
 

@@ -42,8 +42,8 @@ class Linearised:
 
 
 def linearise_activation(function: Activation, source: int, centre: Tensor, span: Interval) -> Linearised:
-    slope, offsets = function.chord(span)
-    return Linearised(torch.addcmul(offsets.centre, slope, centre), offsets.radius, (Link(source, slope),))
+    slope, offset, gap = function.chord(span)
+    return Linearised(torch.addcmul(offset, slope, centre), gap, (Link(source, slope),))
 
 
 def linearise_select(op: Select, pattern: Pattern, centre: Tensor, span: Interval) -> tuple[Linearised, Interval]:
@@ -84,8 +84,8 @@ def linearise_attend(
 
     raw = spans[1].map(at_source) + spans[2].map(at_target)
     leaky = Rectifier(centres[0].new_tensor([op.leak]))
-    slope, offsets = leaky.chord(raw)
-    scores = slope * (at_source(centres[1]) + at_target(centres[2])) + offsets.centre
+    slope, offset, score_gap = leaky.chord(raw)
+    scores = slope * (at_source(centres[1]) + at_target(centres[2])) + offset
     shares, values = per_channel(pattern.softmax(scores)), at_source(centres[0])
     centre = pattern.total(shares * values)
     on_score = shares * (values - at_target(centre))
@@ -95,7 +95,7 @@ def linearise_attend(
     moved = per_channel(pattern.largest(distance(leaky.image(raw), scores)))
     spread = pattern.largest(values) + pattern.largest(-values)
     gap = spread * moved**2 / 2 + moved.clamp(max=2) * pattern.largest(at_source(distance(spans[0], centres[0])))
-    gap = gap + pattern.total(on_score.abs() * per_channel(offsets.radius))
+    gap = gap + pattern.total(on_score.abs() * per_channel(score_gap))
     hull = Interval(-pattern.largest(-at_source(spans[0].lower)), pattern.largest(at_source(spans[0].upper)))
     useful = gap < hull.radius
     along = at_target(useful)

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from pyg_bound.program.pattern import Pattern
+from pyg_bound.program.segments import distinct_rows, take
 
 #: Numbers in one block of per-node matrices.
-_BLOCK = 2**19
+_BLOCK = 2**17
 _MAX_GATES = 3
 _MAX_TERMS = 8
 
@@ -59,7 +60,12 @@ class Ball:
 
     @cached_property
     def radius(self) -> Tensor:
-        return self.size[:, None] * self._norms(self.steps)
+        if self.left is None or len(self.steps) != 1 or self.steps[0][1] is None:
+            return self.size[:, None] * self._norms(self.steps)
+        # In labelled graphs most nodes share their gates with others, and this is the dearest step.
+        gate, right = self.steps[0]
+        distinct, position = distinct_rows(gate)
+        return self.size[:, None] * take(self._norms(((distinct, right),)), position)
 
     def _norms(self, steps: tuple[tuple[Tensor, Tensor | None], ...]) -> Tensor:
         if not steps:

@@ -72,4 +72,4 @@ def _any_bound(program: Program, graphs: Graphs, eps: float, threshold: float, e
     bounds = proved(any_adjacency_bounds(program, graphs, eps)).amin(1)
     index = (bounds <= threshold).nonzero()[:, 0]
     chosen = graphs.select(index)
-    return bounds.index_copy(0, index, tighten(program, chosen, eps, bounds[index], threshold, effort, boxes(chosen)))
+    return bounds.index_copy(0, index, tighten(program, chosen, eps, bounds[index], threshold, effort, boxes))

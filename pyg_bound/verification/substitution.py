@@ -1,4 +1,7 @@
-"""Tightens the range of single units by back-substitution within their receptive fields."""
+"""Single units as linear functions of the input, by back-substitution within their receptive fields."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -6,49 +9,106 @@ from torch import Tensor
 from pyg_bound.program.ops import WiredOp
 from pyg_bound.program.segments import chunks, offsets, segment_sum, take
 from pyg_bound.program.wiring import row_owner
-from pyg_bound.verification.backward import Rows, largest_drop
+from pyg_bound.verification.backward import Rows, Substituted, substitute
 from pyg_bound.verification.relaxation import Relaxation
 
 #: Units of one row that travel together and share the index work.
 _GROUP = 2
 #: Numbers in one chunk's coefficients.
-_CHUNK = 2**21
+_CHUNK = 2**20
 
 
-def _cone_sizes(relaxation: Relaxation, index: int) -> Tensor:
-    """An estimate of how many nodes each row of a value depends on."""
+def cone_costs(relaxation: Relaxation, index: int) -> Tensor:
+    """For each row of a value, an estimate of the nodes and edges that it depends on."""
     program, graphs = relaxation.program, relaxation.graphs
     sizes: list[Tensor] = []
     for op, level, centre in zip(program.ops[: index + 1], program.levels, relaxation.centres, strict=False):
-        size = (
-            torch.stack([sizes[source] for source in op.inputs]).amax(0) if op.inputs else centre.new_ones(len(centre))
-        )
+        size = torch.stack([sizes[i] for i in op.inputs]).amax(0) if op.inputs else centre.new_ones(len(centre))
         if isinstance(op, WiredOp):
             pattern = op.wiring.pattern(graphs, program.dtype)
             size = pattern.total(take(size, pattern.source)).minimum(take(graphs.sizes, row_owner(level, graphs)))
         sizes.append(size)
-    return sizes[index].clamp(min=1)
+    density = 1 + graphs.edge_ptr.diff() / graphs.sizes
+    return sizes[index].clamp(min=1) * take(density, row_owner(program.levels[index], graphs))
+
+
+@dataclass(frozen=True)
+class Units:
+    """The wanted units of a value, in the graphs where their cones have at most ``cone_rows`` rows per node.
+
+    Attributes:
+        slot: Each unit's place among the functions asked about, which come in groups.
+    """
+
+    relaxation: Relaxation
+    index: int
+    row: Tensor
+    channel: Tensor
+    slot: Tensor
+    group_row: Tensor
+    group_cost: Tensor
+
+    @staticmethod
+    def choose(relaxation: Relaxation, index: int, wanted: Tensor, cone_rows: Tensor | int) -> "Units":
+        graphs = relaxation.graphs
+        owner, cost = row_owner(relaxation.program.levels[index], graphs), cone_costs(relaxation, index)
+        affordable = segment_sum(cost * wanted.sum(1), owner, len(graphs)) <= cone_rows * graphs.sizes
+        wanted = wanted & take(affordable, owner)[:, None]
+        row, channel = wanted.nonzero().T
+        counts = wanted.sum(1)
+        groups = (counts + _GROUP - 1) // _GROUP
+        spare_before = offsets(groups)[:-1] * _GROUP - offsets(counts)[:-1]
+        slot = torch.arange(len(row), device=row.device) + take(spare_before, row)
+        group_row = torch.repeat_interleave(groups)
+        return Units(relaxation, index, row, channel, slot, group_row, take(cost, group_row))
+
+    def substituted(self) -> Iterator[tuple[int, Substituted]]:
+        """The groups in chunks, each with its first slot."""
+        program = self.relaxation.program
+        # Spare slots ask about channel 0, and the answer is dropped.
+        channels = self.row.new_zeros(len(self.group_row) * _GROUP).index_copy(0, self.slot, self.channel)
+        identity = torch.diag(self.group_cost.new_ones(program.widths[self.index]))
+        for part in chunks(self.group_cost * _GROUP * max(program.widths) / 4, _CHUNK):
+            queries = torch.arange(part.stop - part.start, device=self.row.device)
+            rows = Rows(identity[channels.view(-1, _GROUP)[part]], queries, self.group_row[part])
+            yield part.start * _GROUP, substitute(self.relaxation, self.index, rows, len(queries))
 
 
 def back_substitute(relaxation: Relaxation, index: int, wanted: Tensor, cone_rows: int) -> Tensor:
     """A radius for the wanted units of a value; +inf elsewhere, and in graphs where it costs too much."""
-    program, graphs = relaxation.program, relaxation.graphs
-    owner = row_owner(program.levels[index], graphs)
-    cost = _cone_sizes(relaxation, index) * take(1 + graphs.edge_ptr.diff() / graphs.sizes, owner)
-    affordable = segment_sum(cost * wanted.sum(1), owner, len(graphs)) <= cone_rows * graphs.sizes
-    wanted = wanted & take(affordable, owner)[:, None]
-    row, unit = wanted.nonzero().T
-    counts = wanted.sum(1)
-    groups = (counts + _GROUP - 1) // _GROUP
-    slot = torch.arange(len(row), device=row.device) + take(offsets(groups)[:-1] * _GROUP - offsets(counts)[:-1], row)
-    group_row = torch.repeat_interleave(groups)
-    # Spare slots ask about unit 0, and the answer is dropped.
-    slot_unit = unit.new_zeros(len(group_row) * _GROUP).index_copy(0, slot, unit).view(-1, _GROUP)
-    identity = torch.diag(cost.new_ones(wanted.size(1)))
-    found = [cost.new_zeros(0, _GROUP)]
-    for part in chunks(take(cost, group_row) * _GROUP * max(program.widths) / 4, _CHUNK):
-        count = part.stop - part.start
-        rows = Rows(identity[slot_unit[part]], torch.arange(count, device=row.device), group_row[part])
-        found.append(largest_drop(relaxation, index, rows, count))
+    units = Units.choose(relaxation, index, wanted, cone_rows)
     radius = torch.full_like(relaxation.centres[index], torch.inf)
-    return radius.index_put((row, unit), take(torch.cat(found).flatten(), slot))
+    found = [part.drop.flatten() for _, part in units.substituted()]
+    return radius.index_put((units.row, units.channel), take(torch.cat(found), units.slot)) if found else radius
+
+
+@dataclass(frozen=True)
+class Cones:
+    """Unit k lies within ``slack[k]`` of its centre plus ``Σ direction[e] · δ[node[e]]`` over its entries e."""
+
+    row: Tensor
+    channel: Tensor
+    slack: Tensor
+    unit: Tensor
+    node: Tensor
+    direction: Tensor
+
+
+def find_cones(relaxation: Relaxation, index: int, wanted: Tensor, cone_rows: Tensor | int) -> Cones | None:
+    units = Units.choose(relaxation, index, wanted, cone_rows)
+    count = len(units.row)
+    unit_at = units.slot.new_full((len(units.group_row) * _GROUP,), -1)
+    unit_at[units.slot] = torch.arange(count, device=unit_at.device)
+    slacks, entries = [], []
+    for first, part in units.substituted():
+        slacks.append(part.gaps.flatten())
+        if part.features is not None and part.features.query is not None and part.features.row is not None:
+            slots = first + part.features.query[:, None] * _GROUP + torch.arange(_GROUP, device=unit_at.device)
+            unit = take(unit_at, slots.flatten())
+            used = (unit >= 0).nonzero()[:, 0]
+            direction = take(part.features.coefficient.flatten(0, 1), used)
+            entries.append((take(unit, used), take(part.features.row, used // _GROUP), direction))
+    if not entries:
+        return None
+    unit, node, direction = (torch.cat(parts) for parts in zip(*entries, strict=True))
+    return Cones(units.row, units.channel, take(torch.cat(slacks), units.slot), unit, node, direction)
