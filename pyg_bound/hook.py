@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from numbers import Integral, Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch_geometric.data import Data
 from torch_geometric.transforms import BaseTransform
 
@@ -18,11 +19,17 @@ from pyg_bound.effort import Effort
 from pyg_bound.intake import UNLABELLED, copy_with, feature_dtype, read_graphs, refuse_graphs, user_features
 from pyg_bound.lowering import Subject
 from pyg_bound.lowering.follower import Follower
-from pyg_bound.program import Block, Graphs
+from pyg_bound.program import Block, Graphs, Program
 from pyg_bound.program.parts import budgets
+from pyg_bound.radius import Curve, certified_radius, curve
+from pyg_bound.randomness import private_randomness
 from pyg_bound.report import Report
+from pyg_bound.sensitivity import Sensitivity, analyse
 from pyg_bound.tally import Claim, Tally, build_report
 from pyg_bound.threat import Threat
+
+if TYPE_CHECKING:
+    from pyg_bound.metric import BoundMetric
 
 
 @contextmanager
@@ -30,6 +37,19 @@ def own_modes() -> Iterator[None]:
     """Sets aside the caller's inference and gradient modes."""
     with torch.inference_mode(False), torch.no_grad():
         yield
+
+
+def _checked_gamma(gamma: float | None) -> float | None:
+    if gamma is not None and not (isinstance(gamma, float | Real) and 0 < gamma < math.inf):
+        raise ValueError(f"gamma must be positive and finite, not {gamma!r}")
+    return None if gamma is None else float(gamma)
+
+
+def _read(follower: Follower, data: Data) -> tuple[Subject, Graphs]:
+    graphs = read_graphs(data, follower.threat, follower.device)
+    subject = follower.current(graphs)
+    subject.require_fit(graphs)
+    return subject, graphs
 
 
 class BoundHook(BaseTransform):
@@ -75,24 +95,29 @@ class BoundHook(BaseTransform):
             raise TypeError(f"threat must be a pyg_bound.Threat, such as Threat(eps=0.02), not {threat!r}")
         if not isinstance(held_out, bool):
             raise TypeError(f"held_out must be True or False, not {held_out!r}")
-        if not (isinstance(delta, Real) and 0 < delta < 1):
+        if not (isinstance(delta, float | Real) and 0 < delta < 1):
             raise ValueError(f"delta must lie strictly between 0 and 1, not {delta!r}")
-        if not (isinstance(candidates, Integral) and candidates >= 1):
+        if not (isinstance(candidates, int | Integral) and candidates >= 1):
             raise ValueError(f"candidates must be a whole number from 1 up, not {candidates!r}")
-        if gamma is not None and not (isinstance(gamma, Real) and 0 < gamma < math.inf):
-            raise ValueError(f"gamma must be positive and finite, not {gamma!r}")
-        gamma = None if gamma is None else float(gamma)
+        gamma = _checked_gamma(gamma)
         self.claim = Claim(threat, held_out, float(delta), int(candidates), gamma, limits or Limits())
         self.settings = Settings(threat, resolve_attacks(attacks), Effort.resolve(effort), gamma, int(seed))
         for attack in self.settings.attacks or ():
             if not attack.applies(threat.eps, bool(threat.flips)):
                 raise ValueError(f"the attack {attack.name!r} can do nothing under the threat of {threat}")
         self.follower = Follower(model, threat, blackbox, forward_kwargs)
+        # A model that is legal at eps = 0 may not be once features move, so varying eps needs its own reading.
+        moving = replace(threat, eps=1.0)
+        self._moving = self.follower if threat.eps else Follower(model, moving, blackbox, forward_kwargs)
         self._tallies: list[Tally] = []
         self._tallied: Subject | None = None
         if example is not None:
             with own_modes():
                 self.read(example)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy starts with an empty sample, since the program behind one cannot be pickled.
+        return {**vars(self), "_tallies": [], "_tallied": None}
 
     @property
     def model(self) -> nn.Module:
@@ -111,10 +136,7 @@ class BoundHook(BaseTransform):
 
     def read(self, data: Data) -> tuple[Subject, Graphs]:
         """The model as it is now, and a checked copy of the graphs."""
-        graphs = read_graphs(data, self.threat, self.follower.device)
-        subject = self.follower.current(graphs)
-        subject.require_fit(graphs)
-        return subject, graphs
+        return _read(self.follower, data)
 
     def update(self, data: Data) -> None:
         """Adds a labelled graph or batch to the sample. After an error the sample is as it was."""
@@ -132,11 +154,17 @@ class BoundHook(BaseTransform):
 
     def compute(self) -> Report:
         """The report on every graph since the last :meth:`reset`."""
+        tallies, program = self.sample()
+        with own_modes():
+            return build_report(Tally.merged(tallies), program, self.claim)
+
+    def sample(self) -> tuple[list[Tally], Program | None]:
+        """Each batch's results since the last :meth:`reset`, and the program that they hold for."""
         if not self._tallies or self._tallied is None:
             raise RuntimeError("compute() was called before update(): there are no graphs to report on")
         with own_modes():
             self._require_unchanged(self.follower.current())
-            return build_report(Tally.merged(self._tallies), self._tallied.program, self.claim)
+        return list(self._tallies), self._tallied.program
 
     def reset(self) -> None:
         """Empties the sample. The model may be trained further before the next :meth:`update`."""
@@ -160,6 +188,40 @@ class BoundHook(BaseTransform):
                 "certified_margin": found.certified,
             }
             return copy_with(data, found.worst, user_features(found.worst, data, "adv_x"), "adv_edge_index", margins)
+
+    def sensitivity(self, graph: Data, gamma: float | None = None) -> Sensitivity:
+        """The paper's Lemmas 1 to 3 on one graph: block Jacobians, their envelope, and the posterior at ``gamma``."""
+        gamma = _checked_gamma(gamma) or self.claim.gamma
+        with own_modes():
+            return analyse(*self.read(graph), self.threat, self.claim.limits, gamma, self.settings.seed)
+
+    def certified_radius(self, data: Data, *, rtol: float = 0.01, max_eps: float = 1000.0) -> Tensor:
+        """Each graph's largest eps proved, up to ``max_eps``, at this hook's flips and effort; 0 if there is none.
+
+        The proof succeeded at exactly that eps, and failed at ``1 + rtol`` times it.
+        """
+        with own_modes():
+            return certified_radius(*_read(self._moving, data), self.settings, rtol, max_eps).to(data.x.device)
+
+    def curve(self, data: Data | Iterable[Data], eps: Iterable[float] | None = None) -> Curve:
+        """Attacked and verified error of a batch or loader at each ``eps``, by default on a grid that suits it."""
+        batches = [data] if isinstance(data, Data) else data
+        # Starting a DataLoader draws from the global generator.
+        with own_modes(), private_randomness():
+            return curve(((*_read(self._moving, each), feature_dtype(each)) for each in batches), self.settings, eps)
+
+    def as_metric(
+        self, value: str | None = None, *, num_graphs: int | None = None, process_group: Any = None
+    ) -> "BoundMetric":
+        """A torchmetrics ``Metric`` with a sample of its own, merged over the ranks of ``process_group``.
+
+        Args:
+            value: The one field of the report that ``compute()`` returns, as ``self.log`` needs. By default, a dict.
+            num_graphs: The size of the dataset, which tells a sampler's padding from true duplicates for certain.
+        """
+        from pyg_bound.metric import BoundMetric
+
+        return BoundMetric(self, value, num_graphs, process_group)
 
     def __repr__(self) -> str:
         settings = self.settings
