@@ -5,14 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 from pyg_bound.lowering.conversions import (
+    Call,
     as_edge_scalar,
     as_factor,
     as_number,
     as_value,
-    expect,
     number,
     rowwise,
     shifted,
+    single_degree,
 )
 from pyg_bound.lowering.registry import function_rule
 from pyg_bound.lowering.symbols import (
@@ -22,13 +23,11 @@ from pyg_bound.lowering.symbols import (
     Fill,
     GraphCount,
     GraphSizes,
-    IsolatedMask,
     Messages,
     NodeScalar,
     Unsupported,
     Value,
 )
-from pyg_bound.lowering.value_rules import Call
 from pyg_bound.program.ops import Mix
 from pyg_bound.program.wiring import Degree, Wiring
 
@@ -45,7 +44,7 @@ def _add(call: Call, input: Any, other: Any, *, alpha: Any = 1) -> Any:
         if isinstance(input, Fill) and isinstance(offset, float):
             return Fill(input.number + offset, tuple(call.result.shape))
         if isinstance(input, NodeScalar) and isinstance(offset, float) and offset >= 0:
-            degree = _single(input)
+            degree = single_degree(input)
             if (degree.power, degree.at_zero) == (1, 0):
                 return NodeScalar((replace(degree, shift=degree.shift + offset),))
         return shifted(builder, input, offset)
@@ -79,6 +78,8 @@ def _mul(call: Call, input: Any, other: Any) -> Any:
 
 def _product(call: Call, left: Any, right: Any) -> Any:
     builder = call.builder
+    if isinstance(left, Constant) and isinstance(right, Fill) and call.result.shape != left.value.shape:
+        return None  # The product has a row for each node, so it is no constant.
     plain = as_number(right)
     if plain is not None and (scaled := _times_number(call, left, plain)) is not None:
         return scaled
@@ -90,6 +91,9 @@ def _product(call: Call, left: Any, right: Any) -> Any:
         case Value(), NodeScalar():
             op = builder.op(left)
             if isinstance(op, Mix) and op.wiring.kind == "neighbours":
+                if any(math.isinf(d.at_zero) and not (d.shift or d.edges.added_loops) for d in right.degrees):
+                    cause = "divides by a degree that is 0 at an isolated node, which gives NaN"
+                    raise Unsupported(cause, "divide by degree.clamp(min=1)")
                 wiring = replace(op.wiring, target=op.wiring.target + right.degrees)
                 return builder.scale(builder.aggregate(Value(op.inputs[0]), wiring), right.scale)
             return DegreeScaled(left, right)
@@ -156,66 +160,3 @@ def _pow(call: Call, input: Any, exponent: Any) -> Any:
 
 for _name, _exponent in (("sqrt", 0.5), ("rsqrt", -0.5), ("reciprocal", -1.0)):
     function_rule(_name)(lambda call, input, exponent=_exponent: _pow(call, input, exponent))
-
-
-def _single(symbol: Any) -> Degree:
-    scalar = expect(symbol, NodeScalar)
-    if len(scalar.degrees) != 1 or scalar.scale != 1:
-        raise Unsupported("")
-    return scalar.degrees[0]
-
-
-@function_rule("clamp", "clip", "clamp_min")
-def _clamp(call: Call, input: Any, min: Any = None, max: Any = None) -> Any:
-    builder = call.builder
-    if isinstance(input, GraphSizes | NodeScalar):
-        if max is not None or not 0 <= number(min) <= 1:
-            raise Unsupported("")
-        if isinstance(input, GraphSizes):
-            return input
-        degree = _single(input)
-        if degree.edges.weight or (degree.power, degree.shift, degree.at_zero) != (1, 0, 0):
-            raise Unsupported("")
-        return NodeScalar((replace(degree, at_zero=number(min)),))
-
-    def at_least(value: Value, floor: float) -> Value:
-        return builder.shift(builder.activate(builder.shift(value, -floor), "relu"), floor)
-
-    def clamped(value: Value) -> Value:
-        value = value if min is None else at_least(value, number(min))
-        return value if max is None else builder.scale(at_least(builder.scale(value, -1), -number(max)), -1)
-
-    if any(limit is not None and not math.isfinite(number(limit)) for limit in (min, max)):
-        raise Unsupported("")
-    return rowwise(builder, input, clamped)
-
-
-@function_rule("hardtanh")
-def _hardtanh(call: Call, input: Any, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Any:
-    return _clamp(call, input, min_val, max_val)
-
-
-@function_rule("relu6")
-def _relu6(call: Call, input: Any, inplace: bool = False) -> Any:
-    return _clamp(call, input, 0, 6)
-
-
-@function_rule("eq")
-def _eq(call: Call, input: Any, other: Any) -> IsolatedMask:
-    degree = _single(input)
-    if number(other) not in (0, math.inf) or degree.at_zero != number(other):
-        raise Unsupported("")
-    return IsolatedMask(degree)
-
-
-@function_rule("isinf", "isposinf")
-def _isinf(call: Call, input: Any) -> IsolatedMask:
-    return _eq(call, input, math.inf)
-
-
-@function_rule("masked_fill", "setitem")
-def _masked_fill(call: Call, input: Any, mask: Any, value: Any) -> NodeScalar:
-    degree, isolated = _single(input), expect(mask, IsolatedMask).degree
-    if (degree.edges, degree.shift) != (isolated.edges, isolated.shift) or number(value) < 0:
-        raise Unsupported("")
-    return NodeScalar((replace(degree, at_zero=number(value)),))

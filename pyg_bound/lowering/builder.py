@@ -10,7 +10,6 @@ from torch import Tensor
 from pyg_bound.lowering.symbols import Constant, Unsupported, Value
 from pyg_bound.program import ops
 from pyg_bound.program.graphs import Graphs
-from pyg_bound.program.program import Program
 from pyg_bound.program.wiring import Level, Wiring, row_owner
 
 Layout = Literal["out_in", "in_out", "heads"]
@@ -28,7 +27,7 @@ class Builder:
         self.widths: list[int] = []
         self.levels: list[Level] = []
         self._positions: dict[ops.Op, int] = {}
-        self._constants: dict[str, Constant] = {}
+        self.constants: dict[str, Constant] = {}
         self._products: dict[tuple[Value, str, str], Value] = {}
 
     def width(self, value: Value) -> int:
@@ -85,12 +84,13 @@ class Builder:
 
     def _propagates(self, index: int) -> bool:
         """The value is a propagation, or a sum or multiple that holds one, so a matrix commutes with it."""
-        pending, seen = [index], set()
+        pending = [index]
+        seen: set[int] = set()
         while pending:
             op = self.ops[pending.pop()]
             if isinstance(op, ops.Mix) and op.wiring.kind == "neighbours":
                 return True
-            if isinstance(op, ops.Add) or (isinstance(op, ops.Scale) and self._constants[op.weight].value.numel() == 1):
+            if isinstance(op, ops.Add) or (isinstance(op, ops.Scale) and self.constants[op.weight].value.numel() == 1):
                 pending += set(op.inputs) - seen
                 seen.update(op.inputs)
         return False
@@ -153,7 +153,7 @@ class Builder:
         return self._name(constant)
 
     def _name(self, constant: Constant) -> str:
-        self._constants.setdefault(constant.key, constant)
+        self.constants.setdefault(constant.key, constant)
         return constant.key
 
     def _same_shape(self, op: ops.Op) -> Value:
@@ -166,57 +166,3 @@ class Builder:
             self.widths.append(width)
             self.levels.append(level)
         return Value(self._positions[op])
-
-    def finish(self, output: Value) -> Program:
-        """The steps that ``output`` needs, with each weight under a readable name."""
-        needed = {output.index}
-        for index in range(output.index, -1, -1):
-            if index in needed:
-                needed.update(self.ops[index].inputs)
-        position = {old: new for new, old in enumerate(sorted(needed))}
-        names: dict[str, str] = {}
-        steps = []
-        for old in position:
-            op = self.ops[old]
-            changes: dict[str, Any] = {"inputs": tuple(position[index] for index in op.inputs)}
-            if op.block is not None:
-                changes["weight"] = names.setdefault(op.block, _unused(self._constants[op.block].label, names))
-            steps.append(replace(op, **changes))
-        constants = {name: self._constants[key] for key, name in names.items()}
-        roles: dict[str, str] = {}
-        for index, op in enumerate(steps):
-            if op.block is not None and constants[op.block].trained:
-                role = _role(index, steps)
-                roles[op.block] = _stricter(roles.get(op.block, role), role)
-        return Program(
-            ops=tuple(steps),
-            widths=tuple(self.widths[old] for old in position),
-            levels=tuple(self.levels[old] for old in position),
-            weights={
-                name: constant.value.detach().to(torch.float64, copy=True) for name, constant in constants.items()
-            },
-            roles=roles,
-            readers={name: constant.read for name, constant in constants.items()},
-        )
-
-
-def _unused(label: str, names: dict[str, str]) -> str:
-    taken = set(names.values())
-    return next(name for n in range(len(taken) + 1) if (name := f"{label}#{n + 1}" if n else label) not in taken)
-
-
-def _role(index: int, steps: Sequence[ops.Op]) -> str:
-    op = steps[index]
-    if not isinstance(op, ops.Linear):
-        return {ops.Shift: "bias", ops.Scale: "scale", ops.Activate: "slope", ops.Lookup: "embedding"}[type(op)]
-    if op.layout == "heads":
-        return "attention"
-    shifted = {index, *(at for at, other in enumerate(steps) if isinstance(other, ops.Shift) and index in other.inputs)}
-    readers = [other for other in steps if isinstance(other, ops.WiredOp) and shifted & set(other.inputs)]
-    propagated = any(reader.wiring.kind != "pool" for reader in readers)
-    return "U" if steps[op.inputs[0]] == ops.Input((), "x") and not propagated else "W"
-
-
-def _stricter(first: str, second: str) -> str:
-    """The role of a tied block. A diagonal's norm is too small for any other use of the same numbers."""
-    return second if first in ("scale", "slope", "U") else first

@@ -1,7 +1,7 @@
 """Helpers that the rules share."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -24,6 +24,18 @@ from pyg_bound.program.ops import Input
 from pyg_bound.program.wiring import Degree, Edges, Wiring
 
 S = TypeVar("S")
+
+
+@dataclass(frozen=True)
+class Call:
+    """One recorded call: the program so far, and the real first argument and result."""
+
+    builder: Builder
+    first: Any
+    result: Any
+
+    def is_last_dim(self, dim: Any, rank: int) -> bool:
+        return rank > 1 and dim in (-1, rank - 1)
 
 
 def expect(symbol: Any, kind: type[S]) -> S:
@@ -114,3 +126,10 @@ def shifted(builder: Builder, symbol: Any, offset: Constant | float | None) -> A
         constant = builder.shift(builder.scale(symbol.terms[0][0], 0), offset)
         return replace(symbol, terms=(*symbol.terms, (constant, EdgeScalar(symbol.endpoint.listing))))
     return rowwise(builder, symbol, lambda value: builder.shift(value, offset))
+
+
+def single_degree(symbol: Any) -> Degree:
+    scalar = expect(symbol, NodeScalar)
+    if len(scalar.degrees) != 1 or scalar.scale != 1:
+        raise Unsupported("")
+    return scalar.degrees[0]

@@ -7,8 +7,10 @@ import torch
 from torch import nn
 
 from pyg_bound.lowering.blackbox import disagree
+from pyg_bound.lowering.copying import unwrap
 from pyg_bound.lowering.lower import Subject
-from pyg_bound.lowering.replica import Replica, fingerprint, unwrap
+from pyg_bound.lowering.replica import Replica
+from pyg_bound.lowering.snapshot import fingerprint
 from pyg_bound.program.graphs import Graphs
 from pyg_bound.threat import Threat
 
@@ -17,6 +19,8 @@ _EXAMPLE_GRAPHS = 3
 
 
 class Follower:
+    """Holds the user's model, and reads it again whenever it has changed."""
+
     def __init__(
         self, model: nn.Module, threat: Threat, blackbox: bool, forward_kwargs: Mapping[str, Any] | None
     ) -> None:

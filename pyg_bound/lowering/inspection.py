@@ -8,6 +8,7 @@ from torch_geometric.nn import MessagePassing
 
 from pyg_bound.errors import Fault
 from pyg_bound.lowering.registry import LAYERS
+from pyg_bound.lowering.snapshot import GENERATED
 
 _BEHAVIOUR = {"forward", "__call__", "message", "aggregate", "update", "message_and_aggregate", "edge_update"}
 _BEHAVIOUR |= {"__norm__", "propagate", "edge_updater"}
@@ -50,6 +51,6 @@ def _overridden(module: nn.Module, known: type) -> set[str]:
             for name in _BEHAVIOUR & vars(owner).keys():
                 # PyG compiles `propagate` and `edge_updater` into each class, from a template.
                 source = getattr(vars(owner)[name], "__module__", None) or ""
-                if not source.endswith(("_propagate", "_edge_updater")) and source != MessagePassing.__module__:
+                if not source.endswith(GENERATED) and source != MessagePassing.__module__:
                     names.add(name)
     return names

@@ -1,5 +1,6 @@
 """The supported layers. Most need no rule of their own: their forward is recorded as it stands."""
 
+from functools import reduce
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ _RECORDED: dict[type[nn.Module], str] = {
     nn.Embedding: "On integer node features, with `eps=0`.",
     nn.BatchNorm1d: "With running statistics.",
     **dict.fromkeys((nn.Dropout, nn.Identity, nn.ReLU, nn.LeakyReLU, nn.PReLU, nn.ELU, nn.GELU), ""),
-    **dict.fromkeys((nn.SiLU, nn.Sigmoid, nn.Tanh), ""),
+    **dict.fromkeys((nn.SELU, nn.CELU, nn.SiLU, nn.Sigmoid, nn.Tanh, nn.ReLU6, nn.Hardtanh), ""),
     nn.Softplus: "With a threshold of 20 or more.",
     **dict.fromkeys((nn.Softmax, nn.LogSoftmax), "As the last step."),
 }
@@ -60,6 +61,8 @@ def _gat(
         raise Unsupported("attends to edge attributes")
     if return_attention_weights or layer.aggr not in ("add", "sum"):
         raise Unsupported("returns its attention weights, or does not sum its messages")
+    if layer.training and layer.dropout:
+        raise Unsupported("has dropout that is still active in eval mode", "let eval() reach this layer")
     if layer.add_self_loops:
         edge_index = add_self_loops(remove_self_loops(edge_index)[0], num_nodes=x.size(0))[0]
     source, target = edge_index if layer.flow == "source_to_target" else (edge_index[1], edge_index[0])
@@ -98,5 +101,5 @@ def _cheb(
     basis = [x]
     for order in range(1, len(layer.lins)):
         basis.append(laplacian(x) if order == 1 else 2.0 * laplacian(basis[-1]) - basis[-2])
-    out = sum(lin(term) for lin, term in zip(layer.lins, basis, strict=True))
+    out = reduce(torch.add, (lin(term) for lin, term in zip(layer.lins, basis, strict=True)))
     return out if layer.bias is None else out + layer.bias

@@ -1,30 +1,31 @@
 """From a model to a checked program, or to a refusal that lists every cause."""
 
-import random
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch_geometric.data import Data
 
 from pyg_bound.errors import Fault, InvalidGraphError, UnsupportedModelError
 from pyg_bound.intake import read_graphs, refuse_graphs
-from pyg_bound.lowering.blackbox import black_box_logits, disagree, reads_edge_attributes
+from pyg_bound.lowering.blackbox import black_box_logits, disagree, random_state, reads_edge_attributes
 from pyg_bound.lowering.inspection import reading_faults, state_faults
 from pyg_bound.lowering.probes import probe
+from pyg_bound.lowering.ranges import output_faults
 from pyg_bound.lowering.recording import Recording, record
 from pyg_bound.lowering.replica import Replica
+from pyg_bound.lowering.state import memory_faults
 from pyg_bound.program.graphs import Graphs
-from pyg_bound.program.ops import Lookup
+from pyg_bound.program.ops import Input, Lookup
 from pyg_bound.program.program import Program
 from pyg_bound.program.wiring import Edges
 from pyg_bound.randomness import private_randomness
 from pyg_bound.threat import Threat
 
 _VARIES = Fault("model", "takes different steps on different batches", "pass blackbox=True")
+_NOT_FINITE = Fault("model", "gives NaN on some graphs (isolated nodes?)", "guard its divisions, or pass blackbox=True")
 _DIFFERS = Fault("model", "does not compute what its recording does (hidden state, or a wrong rule?)")
 
 
@@ -42,10 +43,10 @@ class Subject:
 
     @staticmethod
     def of(replica: Replica, example: Graphs, threat: Threat, blackbox: bool = False) -> "Subject":
-        faults = list(state_faults(replica.module))
-        if blackbox:
-            return _refuse(faults) if faults else Subject(replica, None)
         with private_randomness():
+            faults = _behaviour_faults(replica, example)
+            if blackbox:
+                return _refuse(faults) if faults else Subject(replica, None)
             return _lowered(replica, example, threat, [*faults, *reading_faults(replica.module)])
 
     def logits(self, graphs: Graphs) -> Tensor:
@@ -66,6 +67,13 @@ class Subject:
         """Refuses graphs on which the program would not stand for the model."""
         if self.program is None:
             return
+        read = {(op.kind, op.name) for op in self.program.ops if isinstance(op, Input) and op.name}
+        for kind, name in read | {("edge", name) for name in self.program.edge_attributes}:
+            if name not in getattr(graphs, f"{kind}_attrs"):
+                raise InvalidGraphError(
+                    f"{name!r} had a row for each {kind} when the model was read, and cannot be told to have in this "
+                    "batch; batch these graphs with others, or start the names of edge attributes with 'edge'"
+                )
         for op in self.program.ops:
             if isinstance(op, Lookup):
                 column, size = graphs.features[:, op.column], len(self.program.weights[op.weight])
@@ -74,49 +82,54 @@ class Subject:
                 )
         # A size can reach Python unseen, so a model that asks for one is recorded again on each batch.
         if self.reads_sizes:
-            # With one graph a squeeze() would drop the rows.
-            batch = graphs if len(graphs) > 1 else graphs.select(graphs.indices.repeat(2))
-            again = record(self.replica, batch)
+            with private_randomness():
+                again = record(self.replica, graphs, thorough=False)
             if again.program is None or not again.program.same_as(self.program):
                 _refuse(again.faults or [_VARIES])
 
 
-def _refuse(faults: list[Fault]) -> Any:
+def _refuse(faults: list[Fault]) -> NoReturn:
     raise UnsupportedModelError(faults)
 
 
-def _random_state() -> tuple[Any, ...]:
-    return random.getstate(), np.random.get_state()[1].tobytes(), np.random.get_state()[2]  # type: ignore[index]
-
-
-def _lowered(replica: Replica, example: Graphs, threat: Threat, faults: list[Fault]) -> Subject:
+def _behaviour_faults(replica: Replica, example: Graphs) -> list[Fault]:
+    """What makes a model no fixed classifier, so that not even a black box can be certified."""
+    before = random_state()
+    faults = [*state_faults(replica.module), *memory_faults(replica, example)]
+    if random_state()[:-1] != before[:-1]:
+        faults.append(Fault("model", "draws from Python's or NumPy's random generator", "draw only if self.training"))
     try:
-        replica.logits(example)
+        return faults + output_faults(replica, example)
     except UnsupportedModelError as refusal:
-        if not any("one row per graph" in fault.cause for fault in refusal.faults):
-            _refuse(faults + refusal.faults)
+        return faults + refusal.faults
     except InvalidGraphError:
         if not faults:
             raise
+        return faults
+
+
+def _lowered(replica: Replica, example: Graphs, threat: Threat, faults: list[Fault]) -> Subject:
     integral = example.x is None or (not threat.eps and torch.equal(example.x, example.x.long().to(example.x)))
     probes = [
         probe(example, sizes, 0.0 if integral else noise)
         for sizes, noise in (((7, 1, 15), 0.1), ((5, 9, 2, 8, 13), 3.0))
     ]
-    before = _random_state()
     first = record(replica, probes[0])
-    if _random_state() != before:
-        faults.append(Fault("model", "draws from Python's or NumPy's random generator", "draw only if self.training"))
+    if first.program is not None:
+        faults += _threat_faults(first, threat)
     if faults or first.program is None:
-        _refuse(faults + first.faults)
+        # The example has already shown what is wrong with the output.
+        seen = {fault.advice for fault in faults if fault.cause.startswith("returns")}
+        _refuse(faults + [fault for fault in first.faults if fault.advice not in seen])
     second = record(replica, probes[1])
-    if second.program is None or first.program is None or not second.program.same_as(first.program):
+    if second.program is None or not second.program.same_as(first.program):
         _refuse(second.faults or [_VARIES])
-    if faults := _threat_faults(first, threat):
-        _refuse(faults)
     subject = Subject(replica, first.program, bool(first.sizes_read))
-    for graphs in (*probes, example):
-        subject.checked_logits(graphs, threat)
+    for graphs in probes:
+        # Elsewhere a NaN only makes its graph wrong. Here it would let a program pass uncompared.
+        if not torch.equal(subject.checked_logits(graphs, threat).isfinite(), subject.logits(graphs).isfinite()):
+            _refuse([_NOT_FINITE])
+    subject.checked_logits(example, threat)
     return subject
 
 

@@ -1,11 +1,13 @@
 """The tables of rules: for layers, for torch functions and for PyG's utilities."""
 
 import inspect
+import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 R = TypeVar("R", bound=Callable[..., Any])
@@ -66,3 +68,12 @@ def supported_layers() -> str:
         if kind.__module__.startswith("torch")
     ]
     return "\n".join(["| layer | notes |", "|---|---|", *rows])
+
+
+def supported_functions() -> str:
+    """The torch functions and PyG utilities that have a rule, as Markdown."""
+    public = (name for name in FUNCTIONS if any(hasattr(home, name) for home in (torch, torch.Tensor, nn.functional)))
+    utilities = (code.co_name for code in UTILITIES if code.co_name not in ("forward", "attend"))
+    lists = {"torch": public, "PyG": utilities}
+    lines = [f"- **{home}:** " + ", ".join(f"`{name}`" for name in sorted(names)) for home, names in lists.items()]
+    return "\n".join(textwrap.fill(line, 120, subsequent_indent="  ") for line in lines)

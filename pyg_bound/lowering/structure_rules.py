@@ -1,15 +1,14 @@
-"""Rules for indexing, gathering and scattering, and for PyG's utilities on edge lists."""
+"""Rules for indexing, gathering and scattering."""
 
 from dataclasses import replace
 from typing import Any
 
 import torch_geometric.utils as utils
 from torch_geometric.nn import Aggregation, MedianAggregation, QuantileAggregation
-from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
 from pyg_bound.lowering import primitives
 from pyg_bound.lowering.builder import Builder
-from pyg_bound.lowering.conversions import as_edge_scalar, as_value, expect, number, wiring_for
+from pyg_bound.lowering.conversions import Call, as_edge_scalar, as_value, expect, number, wiring_for
 from pyg_bound.lowering.counts import Count
 from pyg_bound.lowering.registry import function_rule, utility_rule
 from pyg_bound.lowering.symbols import (
@@ -28,8 +27,7 @@ from pyg_bound.lowering.symbols import (
     Unsupported,
     Value,
 )
-from pyg_bound.lowering.value_rules import Call
-from pyg_bound.program.wiring import Degree, Edges, Wiring
+from pyg_bound.program.wiring import Degree, Wiring
 
 
 def _takes_all(index: Any) -> bool:
@@ -96,12 +94,10 @@ def _aggregate(builder: Builder, rows: Any, index: Any, reduce: str) -> Any:
     weight = as_edge_scalar(builder, rows, target.listing)
     if summed and weight is not None and weight.ends == ((), ()):
         return NodeScalar((Degree(replace(weight.edges, reverse=edges.reverse)),), weight.scale)
-    if isinstance(rows, Messages) and rows.endpoint == replace(target, side=1 - target.side):
-        if summed or reduce == "mean" or rows.plain:
-            parts = [
-                (builder.aggregate(v, wiring_for("neighbours", w, 1 - target.side), reduce), w) for v, w in rows.terms
-            ]
-            return builder.add([builder.scale(value, w.scale) for value, w in parts])
+    source = replace(target, side=1 - target.side)
+    if isinstance(rows, Messages) and rows.endpoint == source and (summed or reduce == "mean" or rows.plain):
+        parts = [(builder.aggregate(v, wiring_for("neighbours", w, source.side), reduce), w) for v, w in rows.terms]
+        return builder.add([builder.scale(value, w.scale) for value, w in parts])
     return builder.aggregate(as_value(builder, rows), Wiring("scatter", edges), reduce)
 
 
@@ -134,66 +130,6 @@ def _bincount(call: Call, input: Any, *, minlength: Any = 0) -> Any:
 @utility_rule(utils.degree)
 def _degree(call: Call, index: Any, num_nodes: Any, dtype: Any) -> Any:
     return _aggregate(call.builder, Fill(1.0, tuple(call.first.shape)), index, "sum")
-
-
-def _rewire(builder: Builder, edge_index: Any, weights: Any, drop: bool, fill: Any = None) -> tuple[EdgeList, Any]:
-    """Drops the self-loops if asked, then appends one per node with the weight ``fill`` unless that is None."""
-    old = expect(edge_index, EdgeList).listing
-    new = Edges(old.keep_loops and not drop, old.added_loops * (not drop) + (fill is not None))
-    if weights is None:
-        return EdgeList(new), None
-    weight = as_edge_scalar(builder, weights, old)
-    if weight is None or weight != EdgeScalar(weight.edges):
-        raise Unsupported("changes the self-loops of edges that carry attributes or computed weights")
-    loop_weight = 1.0 if fill is None else number(fill)
-    if weight.edges.weight is None and loop_weight == 1:
-        return EdgeList(new), EdgeScalar(new)
-    if weight.edges.weight is None or old.added_loops:
-        raise Unsupported("adds self-loops to weighted edges twice, or with a weight of their own")
-    inherit = drop and fill is not None and old.keep_loops
-    return EdgeList(new), EdgeScalar(replace(new, weight=weight.edges.weight, loop_weight=loop_weight, inherit=inherit))
-
-
-def _require_node_count(call: Call, num_nodes: Any) -> None:
-    if not isinstance(num_nodes, int) or int(num_nodes) != call.builder.rows("node"):
-        raise Unsupported("infers the number of nodes from the edges", "pass num_nodes=x.size(0)")
-
-
-@utility_rule(utils.remove_self_loops)
-def _remove_self_loops(call: Call, edge_index: Any, edge_attr: Any) -> Any:
-    return _rewire(call.builder, edge_index, edge_attr, drop=True)
-
-
-@utility_rule(utils.add_self_loops)
-def _add_self_loops(
-    call: Call, edge_index: Any, edge_attr: Any, fill_value: Any, num_nodes: Any, drop: bool = False
-) -> Any:
-    _require_node_count(call, num_nodes)
-    return _rewire(call.builder, edge_index, edge_attr, drop, 1.0 if fill_value is None else fill_value)
-
-
-@utility_rule(utils.add_remaining_self_loops)
-def _add_remaining_self_loops(call: Call, **arguments: Any) -> Any:
-    return _add_self_loops(call, **arguments, drop=True)
-
-
-@utility_rule(gcn_norm)
-def _gcn_norm(
-    call: Call,
-    edge_index: Any,
-    edge_weight: Any,
-    num_nodes: Any,
-    improved: bool,
-    add_self_loops: bool,
-    flow: str,
-    dtype: Any,
-) -> tuple[EdgeList, EdgeScalar]:
-    _require_node_count(call, num_nodes)
-    fill = (2.0 if improved else 1.0) if add_self_loops else None
-    edge_list, weight = _rewire(call.builder, edge_index, edge_weight, add_self_loops, fill)
-    edges = edge_list.listing if weight is None else weight.edges
-    root = (Degree(replace(edges, reverse=flow != "source_to_target"), power=-0.5),)
-    return edge_list, EdgeScalar(edges, (root, root))
 
 
 @utility_rule(primitives.attend)

@@ -1,6 +1,6 @@
 """What the recorder knows about a tensor."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -110,9 +110,6 @@ class EdgeScalar(Symbol):
     @property
     def is_one(self) -> bool:
         return self == EdgeScalar(self.edges.listing)
-
-    def scaled(self, factor: float) -> "EdgeScalar":
-        return replace(self, scale=self.scale * factor)
 
 
 @dataclass(frozen=True)

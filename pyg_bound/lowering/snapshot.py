@@ -1,0 +1,162 @@
+"""Everything that may decide how a model behaves, in a form that can be compared later."""
+
+import dis
+import hashlib
+import random
+from collections import OrderedDict, deque
+from collections.abc import Iterator, Mapping
+from functools import lru_cache, partial
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+#: Keyed by a module's path and the name of its attribute.
+Settings = dict[tuple[str, str], Any]
+
+_PLAIN = (int, float, str, type(None), type, np.generic)
+_CONTAINERS = (list, tuple, deque, set, frozenset)
+_MACHINERY = {"training", "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "inspector"}
+# A Lightning module holds its trainer, which changes at every step.
+_MACHINERY |= {"_trainer", "_fabric"}
+_LIBRARIES = ("torch.", "torch_geometric.", "torchmetrics.", "lightning", "pytorch_lightning.", "logging")
+_DEPTH = 5
+#: How the modules end that PyG generates from its templates.
+GENERATED = ("_propagate", "_edge_updater")
+
+
+def is_library(kind: Any) -> bool:
+    return (getattr(kind, "__module__", None) or "").startswith(_LIBRARIES)
+
+
+def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters and buffers by path."""
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+
+
+def all_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters, buffers and plain tensor attributes by path."""
+    plain = {
+        f"{path}.{key}".lstrip("."): value
+        for path, module in model.named_modules()
+        for key, value in vars(module).items()
+        if isinstance(value, Tensor)
+    }
+    return {**plain, **stored_tensors(model)}
+
+
+def settings(model: nn.Module) -> Settings:
+    """What a model holds besides its weights, and what its own methods read from outside it."""
+    found: Settings = {}
+    modules = dict(model.named_modules())
+    known = set(map(id, modules.values()))
+    for path, module in modules.items():
+        found[path, "__class__"] = type(module)
+        for key, value in vars(module).items():
+            if key in _MACHINERY:
+                continue
+            if isinstance(value, _PLAIN):
+                found[path, key] = value
+            elif type(value) is not OrderedDict or value:  # Most are empty tables of hooks.
+                found[path, key] = frozen(value, known)
+    for kind in {kind for leaf in set(map(type, modules.values())) for kind in leaf.__mro__[:-1]}:
+        if not is_library(kind):
+            members = [value for key, value in vars(kind).items() if key == "__call__" or key[:2] != "__"]
+            found[f"class {id(kind)}", ""] = frozen(members, known)
+    return found
+
+
+def frozen(value: Any, known: set[int], depth: int = _DEPTH) -> Any:
+    """A copy of the data in ``value``, as nested tuples. The objects in ``known`` are compared elsewhere."""
+    if isinstance(value, Tensor):
+        return None if nn.parameter.is_lazy(value) else value.detach().clone()
+    if isinstance(value, _PLAIN):
+        return value
+    if id(value) in known or not depth:
+        return type(value)
+    return type(value), *(frozen(part, known, depth - 1) for part in _parts(value))
+
+
+def _parts(value: Any) -> Iterator[Any]:
+    if isinstance(value, Mapping):
+        for pair in value.items():
+            yield from pair
+    elif isinstance(value, _CONTAINERS):
+        yield from value
+    elif isinstance(value, np.ndarray):
+        yield value.tobytes().hex()
+    elif isinstance(value, np.random.Generator):
+        yield repr(value.bit_generator.state)
+    elif isinstance(value, random.Random | np.random.RandomState | torch.Generator):
+        yield value.getstate() if isinstance(value, random.Random) else value.get_state()
+    elif isinstance(value, partial):
+        yield from (value.func, *value.args, value.keywords)
+    elif isinstance(value, staticmethod | property):
+        yield value.fget if isinstance(value, property) else value.__func__
+    elif isinstance(value, MethodType):
+        yield from (value.__func__, value.__self__)
+    elif isinstance(value, FunctionType):
+        yield from (value.__name__, hash(value.__code__))
+        if not is_library(value) and not (value.__module__ or "").endswith(GENERATED):
+            yield from value.__defaults__ or ()
+            yield from (contents(cell) for cell in value.__closure__ or ())
+            yield from (value.__globals__.get(name) for name in _global_names(value.__code__))
+    elif isinstance(value, nn.Module):
+        yield from (*value.parameters(), *value.buffers(), *(v for v in vars(value).values() if isinstance(v, _PLAIN)))
+    elif _is_record(value):
+        yield from vars(value).values()
+    else:
+        yield getattr(value, "__name__", None) or id(value)
+
+
+def _is_record(value: Any) -> bool:
+    """An object that keeps its data in attributes, such as a configuration. Datasets are too large to copy."""
+    # A model may hold the very hook that studies it.
+    is_ours = type(value).__module__.startswith("pyg_bound.")
+    return hasattr(value, "__dict__") and not (is_ours or isinstance(value, ModuleType) or is_library(type(value)))
+
+
+def contents(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
+
+
+@lru_cache(maxsize=1024)
+def _global_names(code: CodeType) -> tuple[str, ...]:
+    names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
+    inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in _global_names(constant)]
+    return tuple(dict.fromkeys(names + inner))
+
+
+def equal(old: Any, new: Any) -> bool:
+    if old is new:
+        return True
+    if isinstance(old, Tensor) and isinstance(new, Tensor):
+        if (old.shape, old.dtype, old.device, old.layout) != (new.shape, new.dtype, new.device, new.layout):
+            return False
+        old, new = (old, new) if old.layout == torch.strided else (old.to_dense(), new.to_dense())
+        return torch.equal(old, new) or torch.allclose(old, new, rtol=0, atol=0, equal_nan=True)
+    if type(old) is not type(new):
+        return False
+    return len(old) == len(new) and all(map(equal, old, new)) if type(old) is tuple else bool(old == new)
+
+
+def same(first: Mapping[Any, Any], second: Mapping[Any, Any]) -> bool:
+    return first.keys() == second.keys() and all(map(equal, first.values(), map(second.__getitem__, first)))
+
+
+def fingerprint(model: nn.Module, forward_kwargs: Mapping[str, Any] | None = None) -> str:
+    """A hash of the model's weights and plain settings that is the same in every process."""
+    digest = hashlib.sha256(repr(forward_kwargs or {}).encode())
+    for path, tensor in stored_tensors(model).items():
+        values = b"" if nn.parameter.is_lazy(tensor) else tensor.detach().double().cpu().numpy().tobytes()
+        digest.update(path.encode() + values)
+    for path, module in model.named_modules():
+        public = {key: value for key, value in vars(module).items() if key[0] != "_" and key != "training"}
+        plain = {key: value for key, value in public.items() if isinstance(value, _PLAIN)}
+        digest.update(f"{path}={type(module)}{plain}".encode())
+    return digest.hexdigest()[:16]

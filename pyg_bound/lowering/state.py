@@ -1,0 +1,104 @@
+"""Finds what one forward pass leaves behind for the next to read."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from torch import nn
+
+from pyg_bound.errors import Fault, InvalidGraphError, UnsupportedModelError
+from pyg_bound.lowering.inspection import describe
+from pyg_bound.lowering.replica import Replica
+from pyg_bound.lowering.snapshot import Settings, equal, settings
+from pyg_bound.program.graphs import Graphs
+
+_ABSENT = object()
+
+
+def memory_faults(replica: Replica, example: Graphs) -> list[Fault]:
+    """Storing activations or counting calls is harmless. Reading them back in a later pass is not."""
+    before = _state(replica.module)
+    for graphs in (example, example.select(example.indices[:1].repeat(len(example) + 1))):
+        with suppress(InvalidGraphError, UnsupportedModelError):
+            replica.logits(graphs)
+    after = _state(replica.module)
+    modules = dict(replica.module.named_modules())
+    return [
+        Fault(
+            describe(path, modules[path]),
+            f"keeps {name!r} from one forward pass to the next (a cache, or hidden state)",
+            "compute it afresh in each pass, or update it only if self.training",
+        )
+        for path, name in {**before, **after}
+        if path in modules
+        and not name.endswith("_hooks")  # A hook's closure is where it collects activations.
+        and not type(modules[path]).__module__.startswith("torch.")
+        and not (getattr(modules[path], "cached", False) and name.startswith("_cached"))  # Reported as cached=True.
+        and not equal(before.get((path, name), _ABSENT), after.get((path, name), _ABSENT))
+        and _is_read_back(replica, example, modules[path], name, before.get((path, name)) is not None)
+    ]
+
+
+def _state(model: nn.Module) -> Settings:
+    buffers = {
+        (path, name): tensor.clone()
+        for path, module in model.named_modules()
+        for name, tensor in module.named_buffers(recurse=False)
+    }
+    return {**settings(model), **buffers}
+
+
+class _Sink:
+    """Stands in for a counter or a log. It can be added to, and any other use is reported."""
+
+    def __init__(self, report: Callable[[], None]) -> None:
+        self._report = report
+        self._fresh: dict[Any, Any] = {}
+
+    def __add__(self, other: Any) -> "_Sink":
+        return self
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._fresh[key] = value
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._fresh[key]
+
+    def __eq__(self, other: Any = None) -> bool:
+        self._report()
+        return False
+
+    def append(self, item: Any) -> None:
+        """Forgets the item."""
+
+    __bool__ = __contains__ = __eq__
+    extend = append
+
+
+def _is_read_back(replica: Replica, example: Graphs, module: nn.Module, name: str, existed: bool) -> bool:
+    """Runs a pass in which the module reports any use of the attribute before it is assigned."""
+    kind, events = type(module), []
+    sink = _Sink(lambda: events.append("read"))
+
+    def get(self: nn.Module, key: str) -> Any:
+        if key == name and not events:
+            if existed and type(vars(self).get(key)) in (int, float, list, dict):
+                return sink
+            events.append("read")
+        return kind.__getattribute__(self, key)
+
+    def assign(self: nn.Module, key: str, value: Any) -> None:
+        if value is not sink:
+            events.extend(["written"] * (key == name))
+            kind.__setattr__(self, key, value)
+
+    module.__class__ = type(kind.__name__, (kind,), {"__getattribute__": get, "__setattr__": assign})
+    try:
+        replica.logits(example)
+    except InvalidGraphError:
+        events.append("read")
+    except UnsupportedModelError:
+        pass  # The output is at fault, which is reported on its own.
+    finally:
+        object.__setattr__(module, "__class__", kind)
+    return events[:1] == ["read"]

@@ -1,0 +1,87 @@
+"""What a model remembers between passes, and settings that change after it was read."""
+
+from argparse import Namespace
+
+import numpy as np
+import pytest
+import torch
+import torch_geometric.nn as gnn
+
+from pyg_bound import BoundHook, Threat
+from tests.lowering.helpers import assert_lowers, batch_of, certify, net, refusal
+
+#: Never reached by the graphs on which a model is compared with its program.
+FAR = 1e6
+OPTIONS = Namespace(limit=FAR)
+
+
+def centre_once(m, d):
+    if m.memory is None:
+        m.memory = d.x.mean(0)
+    return m.conv(d.x - m.memory, d.edge_index)
+
+
+def warm_up(m, d):
+    m.memory += 1
+    return m.conv(d.x if m.memory < 1000 else -d.x, d.edge_index)
+
+
+def cache_by_size(m, d):
+    return m.conv(d.x, m.memory.setdefault(d.x.shape, d.edge_index))
+
+
+def cache_if_absent(m, d):
+    if not hasattr(m, "centre"):
+        m.centre = d.x.mean(0)
+    return m.conv(d.x - m.centre, d.edge_index)
+
+
+@pytest.mark.parametrize("blackbox", [False, True])
+@pytest.mark.parametrize(
+    ("body", "memory"), [(centre_once, None), (warm_up, 0), (cache_by_size, {}), (cache_if_absent, None)]
+)
+def test_state_that_a_later_pass_reads_is_refused(body, memory, blackbox):
+    assert "from one forward pass to the next" in str(refusal(net(body, memory=memory), blackbox=blackbox))
+
+
+def test_state_that_is_only_written_is_harmless():
+    def body(m, d):
+        m.calls += 1
+        m.last = m.named["conv"] = m.conv(d.x, d.edge_index)
+        m.log.append(m.last.norm())
+        return m.last
+
+    assert_lowers(net(body, calls=0, last=None, named={}, log=[]))
+
+
+def test_a_layer_may_keep_its_messages():
+    class Keeping(gnn.MessagePassing):
+        def forward(self, x, edge_index):
+            return self.propagate(edge_index, x=x)
+
+        def message(self, x_j):
+            self.sent = 2 * x_j
+            return self.sent
+
+    assert_lowers(net(lambda m, d: m.keeping(m.conv(d.x, d.edge_index), d.edge_index), keeping=Keeping()))
+
+
+@pytest.mark.parametrize(
+    ("limit", "change"),
+    [
+        (lambda m: m.config["limit"], lambda m: m.config.update(limit=3.0)),
+        (lambda m: m.args.limit, lambda m: setattr(m.args, "limit", 3.0)),
+        (lambda m: m.array[0], lambda m: m.array.fill(3.0)),
+        (lambda m: OPTIONS.limit, lambda m: setattr(OPTIONS, "limit", 3.0)),
+    ],
+)
+def test_a_changed_setting_is_followed(limit, change, monkeypatch):
+    monkeypatch.setattr(OPTIONS, "limit", FAR)
+    held = {"config": {"limit": FAR}, "args": Namespace(limit=FAR), "array": np.array([FAR])}
+    model = net(lambda m, d: m.conv(d.x.clamp(max=limit(m)), d.edge_index), **held)
+    hook = BoundHook(model, Threat(eps=5.0), attacks=[], effort="fast")
+    before = hook(batch_of()).certified_margin
+    change(model)
+    after = hook(batch_of()).certified_margin
+    assert torch.equal(after, certify(model, threat=hook.threat).certified_margin)
+    assert not torch.equal(after, before)
