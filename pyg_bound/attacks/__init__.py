@@ -1,6 +1,7 @@
 """Attacks. They bound the robust error from below, and never certify."""
 
 from pyg_bound.attacks.base import ATTACKS, Attack, Task, register_attack
+from pyg_bound.attacks.deeprobust import DeepRobustAttack
 from pyg_bound.attacks.features import FGSM, PGD, SPSA
 from pyg_bound.attacks.rewiring import Rewire
 from pyg_bound.attacks.standalone import attack
@@ -13,6 +14,7 @@ __all__ = [
     "SPSA",
     "Attack",
     "Beam",
+    "DeepRobustAttack",
     "Exhaustive",
     "Greedy",
     "Joint",

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from pyg_bound.attacks.base import ATTACKS, Attack, Task
+from pyg_bound.attacks.base import Attack, Task
+from pyg_bound.attacks.deeprobust import FGA, ImageFGSM, ImagePGD
 from pyg_bound.attacks.features import FGSM, PGD, SPSA
 from pyg_bound.attacks.rewiring import Rewire
 from pyg_bound.attacks.structure import Beam, Greedy, Joint
@@ -34,6 +35,7 @@ def automatic(task: Task, any_adjacency: bool) -> Schedule:
     if task.budget and not any_adjacency:
         undecided.append(Joint() if task.eps else Beam(width=12, candidates=48))
     undecided += [PGD(steps=15, restarts=2), *([SPSA()] if task.subject.program is None else [])]
-    theirs = ["deeprobust.fgsm", "deeprobust.pgd", *([] if any_adjacency else ["deeprobust.fga"])]
-    undecided += [ATTACKS[name]() for name in theirs if name in ATTACKS]
+    undecided += [ImageFGSM(), ImagePGD()]
+    if task.subject.program is not None and not any_adjacency:
+        undecided.append(FGA(targets=2))
     return Schedule((FGSM(), structure), tuple(unproved), tuple(undecided), use_suspects=True)
