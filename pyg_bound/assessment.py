@@ -20,7 +20,7 @@ from pyg_bound.program.graphs import Graphs
 from pyg_bound.program.parts import parts
 from pyg_bound.program.program import margins
 from pyg_bound.threat import Threat
-from pyg_bound.verification.verifier import Verifier
+from pyg_bound.verification.verifier import Verifier, clear_of_rounding
 
 
 @dataclass(frozen=True)
@@ -95,15 +95,14 @@ def _assess_part(
             found = PGD().perturb(task.starting_from(found)) if threat.eps else found
             ensemble.offer("search", index, found, task.clean)
     run(schedule.undecided, verifier.bounds <= 0)
-    certified = _reconcile(verifier.bounds, ensemble.margin, logits)
+    certified = reconcile(verifier.bounds, ensemble.margin, logits)
     return Assessment(ensemble.task.worst, clean, ensemble.margin, certified, ensemble.finder, ensemble.failures)
 
 
-def _reconcile(certified: Tensor, attacked: Tensor, logits: Tensor) -> Tensor:
+def reconcile(certified: Tensor, attacked: Tensor, logits: Tensor) -> Tensor:
     """Keeps float64 rounding out of the verdict, and stops if an attack contradicts a proof."""
     scale = logits.abs().amax(1)
     if bool((certified > attacked + 1e-6 * (1 + scale + attacked.abs())).any()):
         cause = "reaches a lower margin under attack than its program allows, so it was misread"
         raise UnsupportedModelError([Fault("model", cause, "pass blackbox=True, and report this as a bug")])
-    certified = certified.minimum(attacked).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
-    return certified.where(certified > 1e-12 * scale, certified.clamp(max=0))
+    return clear_of_rounding(certified.minimum(attacked), logits)

@@ -30,6 +30,6 @@ class Effort:
 
 _LEVELS = {
     "fast": Effort(cone_rows=0, slope_steps=0, candidates=0),
-    "default": Effort(cone_rows=4_000, slope_steps=12, candidates=200_000),
-    "thorough": Effort(cone_rows=100_000, slope_steps=60, candidates=20_000_000),
+    "default": Effort(cone_rows=4_000, slope_steps=12, candidates=600_000),
+    "thorough": Effort(cone_rows=100_000, slope_steps=60, candidates=100_000_000),
 }

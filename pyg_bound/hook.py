@@ -15,9 +15,13 @@ from torch_geometric.transforms import BaseTransform
 from pyg_bound.assessment import Settings, assess
 from pyg_bound.attacks.base import Attack, resolve_attacks
 from pyg_bound.bounds import Extent, Limits
+from pyg_bound.bounds.self_certified import Draw
+from pyg_bound.digests import sample_digest, weights_digest
 from pyg_bound.effort import Effort
-from pyg_bound.intake import UNLABELLED, copy_with, feature_dtype, read_graphs, refuse_graphs, user_features
+from pyg_bound.export import copy_with, feature_dtype, user_features
+from pyg_bound.intake import UNLABELLED, read_graphs, refuse_graphs
 from pyg_bound.lowering import Subject
+from pyg_bound.lowering.copying import unwrap
 from pyg_bound.lowering.follower import Follower
 from pyg_bound.program import Block, Graphs, Program
 from pyg_bound.program.parts import budgets
@@ -27,6 +31,7 @@ from pyg_bound.report import Report
 from pyg_bound.sensitivity import Sensitivity, analyse
 from pyg_bound.tally import Claim, Tally, build_report
 from pyg_bound.threat import Threat
+from pyg_bound.verification.own_proof import BringsProof
 
 if TYPE_CHECKING:
     from pyg_bound.metric import BoundMetric
@@ -105,6 +110,7 @@ class BoundHook(BaseTransform):
         for attack in self.settings.attacks or ():
             if not attack.applies(threat.eps, bool(threat.flips)):
                 raise ValueError(f"the attack {attack.name!r} can do nothing under the threat of {threat}")
+        blackbox = blackbox or isinstance(unwrap(model), BringsProof)
         self.follower = Follower(model, threat, blackbox, forward_kwargs)
         # A model that is legal at eps = 0 may not be once features move, so varying eps needs its own reading.
         moving = replace(threat, eps=1.0)
@@ -128,6 +134,11 @@ class BoundHook(BaseTransform):
         return self.claim.threat
 
     @property
+    def _draw(self) -> Draw | None:
+        draw = getattr(self.model, "self_certificate", None)
+        return draw if isinstance(draw, Draw) else None
+
+    @property
     def blocks(self) -> list[Block]:
         """The model's blocks with their roles, shapes and norms. A black box has none."""
         with own_modes():
@@ -149,14 +160,17 @@ class BoundHook(BaseTransform):
             found = assess(subject, graphs, allowed, self.settings, feature_dtype(data))
             margins = torch.stack([found.clean, found.attacked, found.certified], 1).cpu()
             extent = Extent.of(graphs, allowed, subject.program)
+            digest = 0 if self._draw is None else sample_digest(graphs)
         self._tallied = subject
-        self._tallies.append(Tally(graphs.y.cpu(), margins, found.finder, found.failures, extent))
+        self._tallies.append(Tally(graphs.y.cpu(), margins, found.finder, found.failures, extent, digest))
 
     def compute(self) -> Report:
         """The report on every graph since the last :meth:`reset`."""
         tallies, program = self.sample()
         with own_modes():
-            return build_report(Tally.merged(tallies), program, self.claim)
+            draw = self._draw
+            current = draw if draw is not None and draw.weights == weights_digest(self.model) else None
+            return build_report(Tally.merged(tallies), program, self.claim, current)
 
     def sample(self) -> tuple[list[Tally], Program | None]:
         """Each batch's results since the last :meth:`reset`, and the program that they hold for."""

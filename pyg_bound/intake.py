@@ -1,12 +1,11 @@
-"""Between PyG's ``Data`` and ``Batch`` and our ``Graphs``, refusing malformed input by name."""
+"""From PyG's ``Data`` and ``Batch`` to our ``Graphs``, refusing malformed input by name."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch_geometric.data import Batch, Data, HeteroData
+from torch_geometric.data import Data, HeteroData
 
 from pyg_bound.errors import Fault, InvalidGraphError, UnsupportedModelError
 from pyg_bound.program.graphs import Graphs
@@ -55,7 +54,8 @@ def read_graphs(
     batch = torch.repeat_interleave(ptr.diff())
     slices = getattr(data, "_slice_dict", {})
     edge_index, order = _read_edges(tensors.get("edge_index"), ptr, batch, slices.get("edge_index"))
-    attrs = _sort_attributes(data, tensors, ptr, order, slices)
+    attrs = _sort_attributes(tensors, ptr, order, slices)
+    carried = _OWN_KEYS | _RESULT_KEYS | {name for named in attrs.values() for name in named}
     x = tensors.get("x")
     graphs = Graphs(
         x=_read_features(x, batch, threat),
@@ -67,6 +67,7 @@ def read_graphs(
         edge_attrs=attrs["edge"],
         graph_attrs=attrs["graph"],
         flat_x=x is not None and x.dim() == 1,
+        withheld=tuple(sorted(set(data.keys()) - carried)),
         structure_cache={"batch": batch},
     )
     if threat.flips:
@@ -138,9 +139,9 @@ def _read_labels(labels: Any, ptr: Tensor) -> Tensor:
 
 
 def _sort_attributes(
-    data: Data, tensors: Mapping[str, Tensor], ptr: Tensor, edge_order: Tensor, slices: Mapping[str, Any]
+    tensors: Mapping[str, Tensor], ptr: Tensor, edge_order: Tensor, slices: Mapping[str, Any]
 ) -> dict[str, dict[str, Tensor]]:
-    """The other tensors, by what their rows stand for. Counts can coincide, so names break ties."""
+    """The other tensors, by what their rows stand for. Where counts coincide, slices and then names decide."""
     attrs: dict[str, dict[str, Tensor]] = {"node": {}, "edge": {}, "graph": {}}
     counts = {"node": int(ptr[-1]), "edge": len(edge_order), "graph": len(ptr) - 1}
     for key, value in tensors.items():
@@ -148,7 +149,13 @@ def _sort_attributes(
             continue
         value = value.view(1) if value.dim() == 0 else value
         levels = ["edge", "node", "graph"] if "edge" in key or "weight" in key else ["node", "edge", "graph"]
-        level = next((level for level in levels if counts[level] == len(value)), None)
+        levels = [level for level in levels if counts[level] == len(value)]
+        if len(levels) > 1 and isinstance(slices.get(key), Tensor):
+            cuts = {"node": ptr.cpu(), "edge": slices.get("edge_index"), "graph": torch.arange(len(ptr))}
+            levels = [
+                each for each in levels if cuts[each] is not None and torch.equal(cuts[each], slices[key])
+            ] or levels
+        level = next(iter(levels), None)
         if level is not None:
             attrs[level][key] = take(value, edge_order) if level == "edge" else value
     return attrs
@@ -170,53 +177,12 @@ def with_targets(graphs: Graphs, logits: Tensor, positions: Tensor) -> Graphs:
     return graphs.with_y(graphs.y.where(graphs.y != UNLABELLED, logits.argmax(1)))
 
 
-def feature_dtype(data: Data) -> torch.dtype:
-    return torch.float64 if data.x is None else data.x.dtype
-
-
-def user_features(graphs: Graphs, data: Data, key: str) -> dict[str, Tensor]:
-    """The features of ``graphs`` in the dtype and shape of ``data.x``, if there are any."""
-    return {} if graphs.x is None else {key: graphs.x.to(data.x.dtype).view(data.x.shape)}
-
-
-def to_batch(graphs: Graphs) -> Batch:
-    """A ``Batch`` of copies, which a model is free to change in place."""
-    x = graphs.x if graphs.x is None or not graphs.flat_x else graphs.x[:, 0]
-    single = torch.arange(len(graphs) + 1)
-    groups = [
-        ({"x": x, **graphs.node_attrs}, graphs.ptr),
-        ({"edge_index": graphs.edge_index, **graphs.edge_attrs}, graphs.edge_ptr),
-        (graphs.graph_attrs, single),
-    ]
-    batch = Batch(batch=graphs.batch.clone(), ptr=graphs.ptr.clone())
-    batch._num_graphs, batch._slice_dict, batch._inc_dict = len(graphs), {}, {}
-    for tensors, slices in groups:
-        for key, value in tensors.items():
-            if value is not None:
-                attach(batch, key, value.clone(), slices, graphs.ptr)
-    if x is None:
-        batch.num_nodes, batch._num_nodes = graphs.num_nodes, graphs.sizes.tolist()
-    return batch
-
-
-def attach(data: Data, key: str, value: Tensor, slices: Tensor, ptr: Tensor) -> None:
-    """Sets an attribute so that it survives ``batch[i]`` and ``to_data_list()``."""
-    data[key] = value
-    if hasattr(data, "_slice_dict"):
-        increments = ptr[:-1].cpu() * ("index" in key)
-        data._slice_dict = {**data._slice_dict, key: slices.cpu()}
-        data._inc_dict = {**data._inc_dict, key: increments}
-
-
-def copy_with(
-    data: Data, graphs: Graphs, nodes: Mapping[str, Tensor], edges: str | None, values: Mapping[str, Tensor]
-) -> Data:
-    """A shallow copy of ``data`` with the edges of ``graphs`` under the key ``edges``, and other results."""
-    result = copy.copy(data)
-    device = next((value.device for _, value in data.items() if isinstance(value, Tensor)), graphs.device)
-    if edges is not None:
-        attach(result, edges, graphs.edge_index.to(device), graphs.edge_ptr, graphs.ptr)
-    for tensors, slices in ((nodes, graphs.ptr), (values, torch.arange(len(graphs) + 1))):
-        for key, value in tensors.items():
-            attach(result, key, value.to(device), slices, graphs.ptr)
-    return result
+def graphs_from_tensors(x: Tensor | None, edge_index: Tensor | None, batch: Tensor | None) -> Graphs:
+    """The arguments of a forward pass as they are, with their gradients."""
+    if edge_index is None or (x is None and batch is None):
+        raise TypeError("expected a Data, or (x, edge_index, batch)")
+    batch = edge_index.new_zeros(0 if x is None else len(x)) if batch is None else batch
+    ptr = offsets(torch.bincount(batch))
+    rows = None if x is None else x.view(len(x), -1)
+    nodes = Graphs(rows, edge_index[:, :0], ptr, ptr * 0, ptr[1:] * 0, flat_x=x is not None and x.dim() == 1)
+    return nodes.with_edges(edge_index[:, take(batch, edge_index[0]).argsort(stable=True)])

@@ -71,13 +71,6 @@ class BoundMetric(Metric):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_seen": _Seen(), "_forward_cache": None}
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        # Lightning moves a logged metric on every batch, and an equal but new device would also look like a change.
-        device = self.device
-        super()._apply(*args, **kwargs)
-        self._device = device if self.device == device else self.device
-        return self
-
     def update(self, data: Data) -> None:
         self.hook.update(data)
         graphs = read_graphs(data, Threat())

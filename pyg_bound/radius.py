@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from pyg_bound.assessment import Settings, _reconcile, assess
+from pyg_bound.assessment import Settings, assess, reconcile
 from pyg_bound.effort import Effort
 from pyg_bound.intake import UNLABELLED, refuse_graphs, with_targets
 from pyg_bound.lowering import Subject
@@ -103,7 +103,7 @@ class _RadiusSearch:
             verifier = Verifier(self.subject, graphs.select(group), logits[group], value, budget, effort)
             verifier.raise_bounds(0.0, hopeful=group >= 0)
             bounds[group] = verifier.bounds
-        return _reconcile(bounds, self.clean[index], logits) > 0
+        return reconcile(bounds, self.clean[index], logits) > 0
 
 
 @dataclass(frozen=True)

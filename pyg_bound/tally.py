@@ -9,7 +9,9 @@ from operator import or_
 import torch
 from torch import Tensor
 
-from pyg_bound.bounds import Extent, Limits, holdout_bound, training_bounds
+from pyg_bound.bounds import Extent, Limits, holdout_bound, margin_error, training_bounds
+from pyg_bound.bounds.self_certified import Draw, self_certified_bound
+from pyg_bound.digests import MODULUS
 from pyg_bound.program.program import Program
 from pyg_bound.report import Report
 from pyg_bound.threat import Threat
@@ -21,6 +23,7 @@ class Tally:
 
     Attributes:
         margins: ``[graphs, 3]``: clean, attacked and certified.
+        digest: Identifies the graphs, where the model has a certificate that is tied to some.
     """
 
     label: Tensor
@@ -28,6 +31,7 @@ class Tally:
     finder: list[str]
     failures: Counter[tuple[str, str]]
     extent: Extent
+    digest: int = 0
 
     @staticmethod
     def merged(tallies: Sequence["Tally"]) -> "Tally":
@@ -37,6 +41,7 @@ class Tally:
             [name for tally in tallies for name in tally.finder],
             sum((tally.failures for tally in tallies), Counter()),
             reduce(or_, (tally.extent for tally in tallies)),
+            sum(tally.digest for tally in tallies) % MODULUS,
         )
 
 
@@ -52,21 +57,28 @@ class Claim:
     limits: Limits
 
 
-def build_report(tally: Tally, program: Program | None, claim: Claim) -> Report:
+def build_report(tally: Tally, program: Program | None, claim: Claim, draw: Draw | None = None) -> Report:
     clean, attacked, certified = tally.margins.T
     delta = claim.delta / claim.candidates
     bounds, absent = training_bounds(program, certified, tally.extent, claim.limits, claim.threat, delta, claim.gamma)
+    if draw is not None and (draw.sample, draw.threat) == (tally.digest, claim.threat):
+        if claim.held_out:
+            raise ValueError("held_out=True, but these are the very graphs that the model was trained on")
+        bound = self_certified_bound(margin_error(certified), len(certified), draw.log_ratio, draw.choices, delta)
+        bounds = {"self-certified": bound, **bounds}
+    elif draw is not None:
+        absent["self-certified"] = f"it holds only on exactly the training graphs, under {draw.threat}"
     if claim.held_out:
         bounds = {"holdout": holdout_bound(certified, delta), **bounds}
     else:
         absent = {"holdout": "the graphs are not declared held out (held_out=True)", **absent}
     # The certificate is fixed beforehand: taking the least of several would need δ shared out.
-    certificate = "holdout" if claim.held_out else "spectral" if "spectral" in bounds else None
+    certificate = next((name for name in ("holdout", "self-certified", "spectral") if name in bounds), None)
     failures: dict[str, dict[str, int]] = {}
     for (attack, reason), count in sorted(tally.failures.items()):
         failures.setdefault(attack, {})[reason] = count
     notes = []
-    if program is None and claim.threat.eps:
+    if program is None and claim.threat.eps and bool(certified.isneginf().all()):
         notes.append("Forward passes of a black box prove nothing for eps > 0, so every graph counts as unproved.")
     return Report(
         claim.threat,

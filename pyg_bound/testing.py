@@ -11,7 +11,8 @@ from torch_geometric.nn import global_add_pool
 
 from pyg_bound.attacks import attack
 from pyg_bound.errors import UnsupportedModelError
-from pyg_bound.intake import read_graphs, to_batch
+from pyg_bound.export import to_batch
+from pyg_bound.intake import read_graphs
 from pyg_bound.lowering import Replica, Subject
 from pyg_bound.lowering.blackbox import disagree
 from pyg_bound.lowering.copying import private_copy, require_initialised

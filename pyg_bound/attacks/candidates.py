@@ -18,6 +18,18 @@ from pyg_bound.program.wiring import Wiring
 
 #: Each candidate's graph, and its pair of local nodes.
 Candidates = tuple[Tensor, Tensor]
+#: Estimates that differ only in these last bits of a float32 are taken for symmetric flips, and tried once.
+_COARSENESS = 2**8
+#: How many symmetric copies of each candidate are expected at most.
+_REPEATS = 32
+
+
+def distinct_best(margin: Tensor, origin: Tensor, count: int) -> Tensor:
+    """Each graph's best candidates. Equal margins mean the same flips in another order, or symmetric ones."""
+    order = smallest(margin, origin, len(margin))
+    repeated = (margin[order].float().diff() == 0) & (origin[order].diff() == 0)
+    order = torch.cat([order[:1], order[1:][~repeated]])
+    return order[smallest(margin[order], origin[order], count)]
 
 
 def flip_scorer(subject: Subject, graphs: Graphs) -> Callable[[Tensor, Tensor], Tensor]:
@@ -53,17 +65,18 @@ def promising(subject: Subject, graphs: Graphs, seeds: Tensor, count: int) -> Ca
         return sampled(graphs, graphs.indices, seeds, 8 * count)
     scanned = graphs.sizes <= MAX_SCANNED_NODES
     found = [sampled(graphs, (~scanned).nonzero()[:, 0], seeds, 8 * count)]
-    scores = [found[0][0].float() * 0]
+    scores = [torch.arange(len(found[0][0]), device=graphs.device).float()]
     for tile in pair_tiles(graphs, _estimated_costs(program, graphs), scanned.nonzero()[:, 0]):
-        costs = tile.costs.flatten(1).float()
-        limit = costs.topk(min(count, costs.size(1)), largest=False).values[:, -1:].clamp(max=torch.finfo().max)
-        tied = costs == limit
-        position, flat = ((costs < limit) | (tied & (tied.cumsum(1) <= count))).nonzero().T
+        costs = (tile.costs.flatten(1).float().view(torch.int32) & -_COARSENESS).view(torch.float32)
+        limit = costs.topk(min(_REPEATS * count, costs.size(1)), largest=False).values[:, -1:]
+        position, flat = (costs <= limit.clamp(max=torch.finfo(costs.dtype).max)).nonzero().T
+        kept = distinct_best(costs[position, flat], position, count)
+        position, flat = position[kept], flat[kept]
         size = tile.costs.size(3)
         found.append((tile.graphs[position], torch.stack([flat // size + tile.first_row, flat % size], 1)))
         scores.append(costs[position, flat])
     owner, pairs = (torch.cat(parts) for parts in zip(*found, strict=True))
-    best = smallest(torch.cat(scores), owner, count)
+    best = distinct_best(torch.cat(scores), owner, count)
     return owner[best], pairs[best]
 
 

@@ -61,7 +61,8 @@ class PGD(Attack):
                         rival = rivals[:, run % (logits.size(1) - 1), None]
                         loss = logits.gather(1, graphs.y[:, None]) - logits.gather(1, rival)
                     if not loss.requires_grad:
-                        task.fail_where(graphs.sizes > 0, "the model has no gradient with respect to its features")
+                        if task.subject.program is None:
+                            task.fail_where(graphs.sizes > 0, "the model has no gradient with respect to its features")
                         return graphs
                     gradient = torch.autograd.grad(loss.sum(), x, materialize_grads=True)[0]
                 best.offer(x.detach(), margin.detach())

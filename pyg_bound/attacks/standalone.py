@@ -12,9 +12,10 @@ from pyg_bound.attacks.base import Attack, Task, resolve_attacks
 from pyg_bound.attacks.ensemble import Ensemble
 from pyg_bound.attacks.schedule import automatic
 from pyg_bound.attacks.seeding import content_seeds
-from pyg_bound.errors import UnsupportedModelError
-from pyg_bound.intake import copy_with, feature_dtype, read_graphs, user_features, with_targets
-from pyg_bound.lowering import Replica, Subject
+from pyg_bound.export import copy_with, feature_dtype, user_features
+from pyg_bound.intake import read_graphs, with_targets
+from pyg_bound.lowering import Replica
+from pyg_bound.lowering.lower import subject_or_black_box
 from pyg_bound.program.parts import budgets, parts
 from pyg_bound.program.program import margins
 from pyg_bound.threat import Threat
@@ -39,10 +40,7 @@ def attack(
     with torch.inference_mode(False), torch.no_grad():
         replica = Replica(model, forward_kwargs)
         graphs = read_graphs(data, threat, replica.device)
-        try:
-            subject = Subject.of(replica, graphs.select(graphs.indices[:3]), threat)
-        except UnsupportedModelError:
-            subject = Subject.of(replica, graphs, threat, blackbox=True)
+        subject = subject_or_black_box(replica, graphs, threat)
         changes, margin = [], graphs.y.double()
         for index, budget in parts(graphs, budgets(graphs, threat), threat, subject.program):
             part = graphs.select(index)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pyg_bound.attacks.base import Attack, Task, register_attack, worse_of
-from pyg_bound.attacks.candidates import flip_scorer, promising
+from pyg_bound.attacks.candidates import distinct_best, flip_scorer, promising
 from pyg_bound.attacks.features import PGD
 from pyg_bound.attacks.seeding import mix
 from pyg_bound.program.graphs import Graphs
@@ -59,7 +59,7 @@ class Beam(Attack):
                 states = _with_best_flips(states, state, pairs, margin, count)
                 margin = task.margins(states)
             else:
-                kept = _distinct_best(margin, take(origin, state), self.width if spent + 1 < budget else 1)
+                kept = distinct_best(margin, take(origin, state), self.width if spent + 1 < budget else 1)
                 states, origin, margin = (
                     states.flipped(state[kept], pairs[kept, None]),
                     origin[state[kept]],
@@ -75,14 +75,6 @@ class Beam(Attack):
             if not len(origin):
                 break
         return best
-
-
-def _distinct_best(margin: Tensor, origin: Tensor, count: int) -> Tensor:
-    """Each graph's best candidates. Equal margins mean the same flips in another order, or symmetric ones."""
-    order = smallest(margin, origin, len(margin))
-    repeated = (margin[order].float().diff() == 0) & (origin[order].diff() == 0)
-    order = torch.cat([order[:1], order[1:][~repeated]])
-    return order[smallest(margin[order], origin[order], count)]
 
 
 def _with_best_flips(states: Graphs, state: Tensor, pairs: Tensor, margin: Tensor, count: int) -> Graphs:

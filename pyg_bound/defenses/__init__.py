@@ -1,8 +1,9 @@
 """Defenses, the training loop that they share, and their losses for use in a loop of your own."""
 
-from pyg_bound.defenses import baselines, robust  # noqa: F401  (fill the registry)
+from pyg_bound.defenses import aggregation, baselines, preprocessing, robust, self_certified, voting  # noqa: F401
 from pyg_bound.defenses.base import DEFENSES, Defense, defend, register_defense
 from pyg_bound.defenses.losses import AdversarialLoss, CertifiedLoss, DropEdgeLoss, Loss, SpectralLoss
+from pyg_bound.defenses.weights import load_weights, save_weights
 
 __all__ = [
     "DEFENSES",
@@ -13,5 +14,7 @@ __all__ = [
     "Loss",
     "SpectralLoss",
     "defend",
+    "load_weights",
     "register_defense",
+    "save_weights",
 ]

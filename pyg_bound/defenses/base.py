@@ -14,6 +14,7 @@ from tqdm import tqdm
 from pyg_bound.defenses.losses import Loss
 from pyg_bound.errors import unknown_name
 from pyg_bound.intake import UNLABELLED, read_graphs, refuse_graphs
+from pyg_bound.lowering.calling import call
 from pyg_bound.models import GraphClassifier
 from pyg_bound.program.graphs import Graphs
 from pyg_bound.randomness import private_randomness
@@ -119,7 +120,7 @@ def defend(
     if not listed:
         raise ValueError("there are no graphs to train on")
     with torch.inference_mode(False), torch.enable_grad():
-        data = read_graphs(Batch.from_data_list(listed), threat, dtype=torch.get_default_dtype())
+        data = read_graphs(Batch.from_data_list(listed), threat)
         refuse_graphs(data.y == UNLABELLED, "has no label y, which training needs")
         with private_randomness(seed):
             if model is None:
@@ -129,6 +130,9 @@ def defend(
             defended = chosen.wrap(base, threat)
             if train:
                 weight = next(defended.parameters(), data.y.float())
-                chosen.fit(defended.train(), data.to(weight.device, weight.dtype), threat, progress)
+                data = data.to(weight.device, weight.dtype)
+                if any(map(nn.parameter.is_lazy, base.parameters())):
+                    call(base.eval(), data.select(data.indices[:2]))
+                chosen.fit(defended.train(), data, threat, progress)
     defended.zero_grad()
     return defended.eval()

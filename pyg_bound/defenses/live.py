@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from pyg_bound.errors import UnsupportedModelError
-from pyg_bound.intake import to_batch, with_targets
+from pyg_bound.intake import with_targets
 from pyg_bound.lowering import Replica, Subject
+from pyg_bound.lowering.calling import call
 from pyg_bound.lowering.precision import Float64
-from pyg_bound.lowering.replica import all_tensors
+from pyg_bound.lowering.snapshot import all_tensors
 from pyg_bound.program.graphs import Graphs
 from pyg_bound.program.program import Program, as_logits
 from pyg_bound.threat import Threat
@@ -32,9 +33,7 @@ class LiveModel:
             self._replica, example = Replica(self.model), self._example(graphs)
             with torch.no_grad():
                 logits = self._replica.logits(example)
-                args, kwargs = self._replica.arguments(to_batch(example))
-                with Float64():
-                    output = self._replica.module(*args, **kwargs).reshape(len(example), -1)
+                output = self._replica.scores(example, Float64()).reshape(len(example), -1)
             self._gives_probabilities = torch.allclose(
                 output, logits.softmax(1)[:, -output.size(1) :], rtol=1e-9, atol=0
             )
@@ -42,8 +41,8 @@ class LiveModel:
 
     def logits(self, graphs: Graphs) -> Tensor:
         """The model's own forward pass, in whichever mode it is in."""
-        args, kwargs = self.replica(graphs).arguments(to_batch(graphs))
-        output = self.model(*args, **kwargs).reshape(len(graphs), -1)
+        self.replica(graphs)
+        output = call(self.model, graphs).reshape(len(graphs), -1)
         if self._gives_probabilities:
             output = output.logit(1e-7) if output.size(1) == 1 else output.clamp(min=1e-30).log()
         logits = as_logits(output)

@@ -10,6 +10,7 @@ from torch_geometric.data import Batch
 from torch_geometric.nn import Sequential
 
 from pyg_bound.errors import Fault, UnsupportedModelError
+from pyg_bound.export import to_batch
 from pyg_bound.program.graphs import Graphs
 
 _POSITIONAL = ("x", "edge_index", "batch")
@@ -53,6 +54,12 @@ def arguments(
             break
         leading.append(values.pop(parameter.name))
     return leading, values
+
+
+def call(model: nn.Module, graphs: Graphs) -> Tensor:
+    """The scores of the model itself, in its own dtype and mode."""
+    args, kwargs = arguments(parameters_of(model), to_batch(graphs), {})
+    return scores_in(model(*args, **kwargs), graphs)
 
 
 def scores_in(output: Any, graphs: Graphs) -> Tensor:

@@ -88,6 +88,15 @@ class Subject:
                 _refuse(again.faults or [_VARIES])
 
 
+def subject_or_black_box(replica: Replica, graphs: Graphs, threat: Threat) -> Subject:
+    """For uses that a black box serves too, if less well."""
+    example = graphs.select(graphs.indices[:3])
+    try:
+        return Subject.of(replica, example, threat)
+    except UnsupportedModelError:
+        return Subject.of(replica, example, threat, blackbox=True)
+
+
 def _refuse(faults: list[Fault]) -> NoReturn:
     raise UnsupportedModelError(faults)
 

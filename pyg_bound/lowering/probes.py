@@ -48,4 +48,5 @@ def probe(example: Graphs, sizes: Sequence[int], noise: float) -> Graphs:
         edge_attrs=draw_all(example.edge_attrs, edge_index.size(1)),
         graph_attrs=draw_all(example.graph_attrs, len(sizes)),
         flat_x=example.flat_x,
+        withheld=example.withheld,
     )

@@ -13,7 +13,7 @@ from torch_geometric.data import Batch
 from torch_geometric.nn import GINConv, GINEConv
 
 from pyg_bound.errors import Fault, UnsupportedModelError
-from pyg_bound.intake import to_batch
+from pyg_bound.export import to_batch
 from pyg_bound.lowering.builder import Builder
 from pyg_bound.lowering.calling import scores_in
 from pyg_bound.lowering.finishing import finish

@@ -7,15 +7,13 @@ from torch import Tensor, nn
 from torch_geometric.data import Batch
 
 from pyg_bound.errors import InvalidGraphError, UnsupportedModelError
-from pyg_bound.intake import to_batch
+from pyg_bound.export import to_batch
 from pyg_bound.lowering.calling import arguments, parameters_of, scores_in
 from pyg_bound.lowering.copying import private_copy, require_initialised, unwrap
 from pyg_bound.lowering.precision import Float64
-from pyg_bound.lowering.snapshot import all_tensors, same, settings, stored_tensors
+from pyg_bound.lowering.snapshot import same, settings, stored_tensors
 from pyg_bound.program.graphs import Graphs
 from pyg_bound.program.program import as_logits
-
-__all__ = ["Replica", "all_tensors"]
 
 _FAILURES = (RuntimeError, LookupError, AttributeError, TypeError, ValueError, AssertionError)
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 #: Keyed by a module's path and the name of its attribute.
 Settings = dict[tuple[str, str], Any]
 
-_PLAIN = (int, float, str, type(None), type, np.generic)
+_PLAIN = (int, float, str, type(None), type, np.generic, torch.device)
 _CONTAINERS = (list, tuple, deque, set, frozenset)
 _MACHINERY = {"training", "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "inspector"}
 # A Lightning module holds its trainer, which changes at every step.

@@ -24,6 +24,7 @@ class Graphs:
         y: The class to defend, ``[graphs]``.
         node_attrs, edge_attrs, graph_attrs: Other tensors that the model may read, by name.
         flat_x: The user's ``x`` has one dimension.
+        withheld: The names of attributes that could not be carried along, and that no model may read.
         presence: Relaxes each edge from there (1) to absent (0), for gradients with respect to edges.
     """
 
@@ -36,6 +37,7 @@ class Graphs:
     edge_attrs: Mapping[str, Tensor] = field(default_factory=dict)
     graph_attrs: Mapping[str, Tensor] = field(default_factory=dict)
     flat_x: bool = False
+    withheld: tuple[str, ...] = ()
     presence: Tensor | None = None
     structure_cache: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
@@ -107,6 +109,12 @@ class Graphs:
         keys = source * self.num_nodes + target
         return torch.searchsorted(self.edge_keys, keys, right=True) > torch.searchsorted(self.edge_keys, keys)
 
+    @property
+    def is_simple(self) -> bool:
+        """Undirected, and without repeated edges."""
+        keys, size = self.edge_keys, self.num_nodes
+        return bool(keys.diff().all()) and bool(self.has_edge(keys % size, keys // size).all())
+
     def with_x(self, x: Tensor | None) -> "Graphs":
         return replace(self, x=x)
 
@@ -156,6 +164,7 @@ class Graphs:
             edge_attrs={name: take(value, edges) for name, value in self.edge_attrs.items()},
             graph_attrs={name: take(value, index) for name, value in self.graph_attrs.items()},
             flat_x=self.flat_x,
+            withheld=self.withheld,
             structure_cache={"batch": batch},
         )
 

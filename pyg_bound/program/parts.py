@@ -13,6 +13,8 @@ from pyg_bound.threat import Threat
 #: Numbers in one value of a part, over all rival classes.
 _PART = 2**20
 _BLACKBOX_WIDTH = 64
+#: More flips than any graph has pairs.
+ANY_BUDGET = 2**62
 
 
 def budgets(graphs: Graphs, threat: Threat) -> Tensor:
@@ -28,8 +30,8 @@ def parts(graphs: Graphs, allowed: Tensor, threat: Threat, program: Program | No
     width = _BLACKBOX_WIDTH if program is None else max(program.widths) * (program.num_classes - 1)
     costs = (graphs.sizes + graphs.edge_ptr.diff() // 4) * width
     # Under "any" a graph's budget is all of its pairs, and so is any larger number.
-    shared = threat.flips if isinstance(threat.flips, int) else 2**62 if threat.flips == "any" else None
-    allowed = allowed if shared is None else torch.full_like(allowed, min(shared, 2**62))
+    shared = threat.flips if isinstance(threat.flips, int) else ANY_BUDGET if threat.flips == "any" else None
+    allowed = allowed if shared is None else torch.full_like(allowed, min(shared, ANY_BUDGET))
     for budget in allowed.unique().tolist():
         index = (allowed == budget).nonzero()[:, 0]
         for part in chunks(take(costs, index), _PART):

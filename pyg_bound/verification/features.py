@@ -10,6 +10,7 @@ from pyg_bound.effort import Effort
 from pyg_bound.program.graphs import Graphs
 from pyg_bound.program.program import Program
 from pyg_bound.program.segments import chunks, take
+from pyg_bound.program.wiring import row_owner
 from pyg_bound.verification.backward import rival_leads
 from pyg_bound.verification.coupling import TunableBound
 from pyg_bound.verification.relaxation import Override, Relaxation
@@ -45,6 +46,17 @@ def rival_bounds(relaxation: Relaxation) -> Tensor:
 def quick_bounds(program: Program, graphs: Graphs, eps: Tensor | float) -> Tensor:
     """:func:`rival_bounds` from one differentiable pass."""
     return rival_bounds(Relaxation(program, graphs, radii(eps, program, graphs)))
+
+
+def ignores_noise(program: Program, graphs: Graphs, eps: float) -> Tensor:
+    """The graphs on which nothing that meets the edges can move, so that ε changes no output under any flips."""
+    relaxation, moves = Relaxation(program, graphs, radii(eps, program, graphs)), torch.zeros_like(graphs.y)
+    follows = program.follows_edges
+    for index in {source for at, op in enumerate(program.ops) if follows[at] for source in op.inputs}:
+        if not follows[index] and relaxation.noise[index]:
+            moved = (relaxation.noise[index].radius != 0).any(1).long()
+            moves.index_add_(0, row_owner(program.levels[index], graphs), moved)
+    return moves == 0
 
 
 def tighten(

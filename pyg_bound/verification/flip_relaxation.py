@@ -26,6 +26,11 @@ class FlipRelaxation:
     base: Tensor
     costs: FlipCosts | None
 
+    @staticmethod
+    def trivial(graphs: Graphs, budget: int) -> "FlipRelaxation":
+        """Proves nothing, so that every flip is tried."""
+        return FlipRelaxation(graphs, budget, graphs.y.double()[:, None] - torch.inf, None)
+
     def worst_costs(self) -> Tensor:
         """``[graphs, rivals, budget]``: the most harmful flips in order, and 0 for those that cannot harm."""
         worst = self.base.new_zeros(*self.base.shape, self.budget)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pyg_bound.effort import Effort
+from pyg_bound.program.composed import ComposedEvaluator
 from pyg_bound.program.graphs import Graphs
 from pyg_bound.program.local import FlipEvaluator, on_flipped
 from pyg_bound.program.program import Program, margins
@@ -18,16 +19,12 @@ from pyg_bound.verification.twins import NO_TWIN, previous_twins
 _CHUNK = 2**13
 
 
-def _unpruned(graphs: Graphs, owner: Tensor, flips: Tensor, known: Tensor, budget: int) -> FlipRelaxation:
-    return FlipRelaxation(graphs.select(owner), budget, torch.full_like(known, -torch.inf)[:, None], None)
-
-
 class ForwardLeaves:
     """Enumeration, for ε = 0."""
 
     def __init__(self, logits: Callable[[Graphs], Tensor], graphs: Graphs) -> None:
         self.logits, self.graphs = logits, graphs
-        self.leaf_work = 1 + graphs.sizes.double() / 10
+        self.leaf_work = 1 + graphs.sizes.double() / 3
         self.relax_work = torch.ones_like(self.leaf_work)
         self.twins = torch.full_like(graphs.batch, NO_TWIN)
 
@@ -35,24 +32,30 @@ class ForwardLeaves:
         return on_flipped(self.graphs, owner, flips, lambda graphs: proved(margins(self.logits(graphs), graphs.y)))
 
     def relax(self, owner: Tensor, flips: Tensor, known: Tensor, budget: int) -> FlipRelaxation:
-        return _unpruned(self.graphs, owner, flips, known, budget)
+        return FlipRelaxation.trivial(self.graphs.select(owner), budget)
 
 
 class ProgramLeaves:
     def __init__(self, program: Program, graphs: Graphs, eps: float, threshold: float, effort: Effort) -> None:
         self.program, self.graphs, self.eps, self.threshold, self.effort = program, graphs, eps, threshold, effort
         sizes = graphs.sizes.double()
-        self.leaf_work = 1 + sizes / (4 if eps else 2000)
-        self.relax_work = sizes * (2 if eps else 1) + sizes**2 / 200
+        self.leaf_work = 1 + sizes * (1 if eps else 1 / 2000)
+        self.relax_work = sizes * (6 if eps else 4) + sizes**2 / 50
         self.twins = previous_twins(graphs)
         self._evaluator = None if eps else FlipEvaluator(program, graphs)
+        self._composable = ComposedEvaluator.suits(program, graphs.sizes)
+        self._composer: tuple[int, ComposedEvaluator] | None = None
 
     def relax(self, owner: Tensor, flips: Tensor, known: Tensor, budget: int) -> FlipRelaxation:
         if self.program.has_edge_values:
-            return _unpruned(self.graphs, owner, flips, known, budget)
+            return FlipRelaxation.trivial(self.graphs.select(owner), budget)
         return relax_flips(self.program, self.graphs.flipped(owner, flips), self.eps, budget, known)
 
     def bounds(self, owner: Tensor, flips: Tensor) -> Tensor:
+        if self._evaluator is not None and flips.size(1) > 1 and self._composable[graph := int(owner[0])]:
+            if self._composer is None or self._composer[0] != graph:
+                self._composer = graph, ComposedEvaluator(self.program, self.graphs.select(owner[:1]))
+            return proved(margins(self._composer[1].logits(flips), take(self.graphs.y, owner)))
         if self._evaluator is not None:
             return proved(margins(self._evaluator.logits(owner, flips), take(self.graphs.y, owner)))
         bounds = on_flipped(

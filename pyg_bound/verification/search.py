@@ -12,10 +12,12 @@ from pyg_bound.verification.features import proved
 from pyg_bound.verification.flip_relaxation import FlipRelaxation
 from pyg_bound.verification.twins import is_canonical
 
-#: Nodes in the graphs of one block of branches.
-_BLOCK_NODES = 4096
+#: Pairs in the graphs of one block of branches, and children that are settled together.
+_BLOCK_PAIRS = 2**19
+#: One in this many sets is extended first, to learn whether relaxing pays and whether the work will suffice.
+_SAMPLE = 24
 #: A search whose pace would take this many times its allowance is given up at once.
-_HOPELESS = 2
+_HOPELESS = 1.5
 
 
 class Leaves(Protocol):
@@ -27,7 +29,7 @@ class Leaves(Protocol):
     twins: Tensor
 
     def bounds(self, owner: Tensor, flips: Tensor) -> Tensor:
-        """A proved bound on the margin of each graph with exactly these flips."""
+        """A proved bound on each graph's margin with exactly these flips. Sets of several share one graph."""
 
     def relax(self, owner: Tensor, flips: Tensor, known: Tensor, budget: int) -> FlipRelaxation:
         """A bound for up to ``budget`` further flips."""
@@ -51,6 +53,7 @@ class FlipSearch:
         self.least = torch.full((len(graphs),), torch.inf, dtype=torch.float64, device=graphs.device)
         self.work, self._worst_leaf = torch.zeros_like(self.least), self.least.clone()
         self.stopped = torch.zeros_like(self.least, dtype=torch.bool)
+        self._pruned = 0
         self.worst_flips = graphs.ptr.new_full((len(graphs), budget, 2), -1)
 
     def run(self, known: Tensor) -> Tensor:
@@ -76,7 +79,7 @@ class FlipSearch:
             if not bool(self.stopped[owner[tile.graphs]].all()):
                 children.append(self._screen(tile, owner, flips, relaxed.base + later))
                 pending += len(children[-1][0])
-            if pending > _BLOCK_NODES * 64:
+            if pending > _BLOCK_PAIRS:
                 self._settle(children)
                 children, pending = [], 0
         self._settle(children)
@@ -91,21 +94,23 @@ class FlipSearch:
             is_pair &= order.view(rows, size) > (flips[:, -1, 0] * size + flips[:, -1, 1])[:, None, None]
         bounds = proved(take(offset, tile.graphs)[..., None, None] + tile.costs).amin(1)
         pruned = bounds > self.threshold
+        self._pruned += int((pruned & is_pair).sum())
         floor = bounds.masked_fill(~(pruned & is_pair), torch.inf).flatten(1).amin(1)
         self.least = self.least.minimum(segment_min(floor, owner, len(self.graphs)))
         parent, row, column = (is_pair & ~pruned).nonzero().T
         owner = take(owner, parent)
         flips = torch.cat([take(flips, parent), torch.stack([row + tile.first_row, column], 1)[:, None]], 1)
         needed = is_canonical(self.leaves.twins, take(self.graphs.ptr, owner), flips)
-        self._charge(owner[needed], self.leaves.leaf_work)
-        return owner[needed], flips[needed]
+        needed = needed.nonzero()[:, 0]
+        self._charge(take(owner, needed), self.leaves.leaf_work)
+        return take(owner, needed), take(flips, needed)
 
     def _settle(self, children: list[tuple[Tensor, Tensor]]) -> None:
         if not children:
             return
         owner, flips = (torch.cat(parts) for parts in zip(*children, strict=True))
-        live = ~take(self.stopped, owner)
-        owner, flips = owner[live], flips[live]
+        live = (~take(self.stopped, owner)).nonzero()[:, 0]
+        owner, flips = take(owner, live), take(flips, live)
         if not len(owner):
             return
         bounds = self.leaves.bounds(owner, flips)
@@ -116,26 +121,38 @@ class FlipSearch:
                 self._descend(graph, flips[mine], bounds[mine])
 
     def _record(self, owner: Tensor, flips: Tensor, bounds: Tensor) -> None:
-        self.least = self.least.minimum(segment_min(bounds, owner, len(self.graphs)))
+        least = segment_min(bounds, owner, len(self.graphs))
+        self.least = self.least.minimum(least)
         self.stopped |= self.least <= self.threshold
-        worst = smallest(bounds, owner, 1)
+        worst = (bounds.float() == take(least, owner).float()).nonzero()[:, 0]
+        worst = worst[smallest(bounds[worst], owner[worst], 1)]
         worst = worst[bounds[worst] < self._worst_leaf[owner[worst]]]
         self._worst_leaf[owner[worst]] = bounds[worst]
         self.worst_flips[owner[worst]] = -1
         self.worst_flips[owner[worst], : flips.size(1)] = flips[worst]
 
     def _descend(self, graph: int, flips: Tensor, known: Tensor) -> None:
-        """Extends the sets of one graph, in blocks that each sample the whole list."""
-        remaining = self.budget - flips.size(1)
-        count = -(-len(flips) * int(self.graphs.sizes[graph]) // _BLOCK_NODES)
-        spent = float(self.work[graph])
-        for block in range(min(count, len(flips))):
-            part, owner = flips[block::count], flips.new_full((len(flips[block::count]),), graph)
-            self._charge(owner, self.leaves.relax_work)
+        """Extends the sets of one graph: a small sample first, then blocks that each span the whole list."""
+        remaining, size = self.budget - flips.size(1), int(self.graphs.sizes[graph])
+        position = torch.arange(len(flips), device=flips.device)
+        sample, rest = position[position % _SAMPLE == _SAMPLE // 2], position[position % _SAMPLE != _SAMPLE // 2]
+        count = min(len(rest), -(-len(rest) * size**2 // _BLOCK_PAIRS))
+        spent, done, worth_relaxing = float(self.work[graph]), 0, True
+        for block in filter(len, [sample, *(rest[start::count] for start in range(count))]):
+            owner, pruned = torch.full_like(block, graph), self._pruned
+            if worth_relaxing:
+                self._charge(owner, self.leaves.relax_work)
             if self.stopped[graph]:
                 return
-            relaxed = self.leaves.relax(owner, part, known[block::count], remaining)
+            if worth_relaxing:
+                relaxed = self.leaves.relax(owner, flips[block], known[block], remaining)
+            else:
+                relaxed = FlipRelaxation.trivial(self.graphs.select(owner), remaining)
             later = relaxed.worst_costs()[..., :-1].sum(2) if remaining > 1 else torch.zeros_like(relaxed.base)
-            self._branch(owner, part, relaxed, later)
-            if (float(self.work[graph]) - spent) * count / (block + 1) > _HOPELESS * self.allowance:
+            self._branch(owner, flips[block], relaxed, later)
+            # About half of the pruned leaves would have been skipped as twins.
+            saved = (self._pruned - pruned) * float(self.leaves.leaf_work[graph]) / 2
+            worth_relaxing = remaining > 1 or saved > len(block) * float(self.leaves.relax_work[graph])
+            done += len(block)
+            if (float(self.work[graph]) - spent) * len(flips) / done > _HOPELESS * self.allowance:
                 self.stopped[graph] = True

@@ -1,0 +1,3 @@
+from pyg_bound.cli import app
+
+app(prog_name="pyg-bound")

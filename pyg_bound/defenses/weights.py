@@ -1,0 +1,60 @@
+"""Weights on disk. Nothing here runs code from a file."""
+
+import json
+import os
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save
+from torch import Tensor, nn
+
+from pyg_bound.bounds.self_certified import Draw
+from pyg_bound.threat import Threat
+
+FORMAT_VERSION = 1
+
+
+def save_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Writes a safetensors file, with the model's self-certificate if it has one."""
+    metadata = {"pyg_bound_format": str(FORMAT_VERSION)}
+    if isinstance(draw := getattr(model, "self_certificate", None), Draw):
+        metadata["self_certificate"] = json.dumps(asdict(draw))
+    tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in model.state_dict().items()}
+    Path(path).write_bytes(save(tensors, metadata))
+
+
+def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
+    """Fills ``model`` from a safetensors file, or from a state dict that ``torch.save`` wrote, and returns it."""
+    with open(path, "rb") as file:
+        is_safetensors = file.read(9)[8:] == b"{"
+    metadata: dict[str, str] = {}
+    try:
+        if is_safetensors:
+            with safe_open(path, "pt") as stored:
+                tensors, metadata = load_file(path), stored.metadata() or {}
+        else:
+            tensors = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # Each library has its own errors for a damaged file.
+        raise ValueError(
+            f"{path} is neither a safetensors file nor a plain state dict ({type(error).__name__}); "
+            "it may be cut short, or hold a whole model where model.state_dict() is needed"
+        ) from error
+    if metadata.get("pyg_bound_format", "1") != str(FORMAT_VERSION):
+        raise ValueError(f"{path} has format {metadata['pyg_bound_format']}, which needs a later pyg_bound")
+    if isinstance(tensors, dict):
+        tensors = next((tensors[key] for key in ("state_dict", "model_state_dict") if key in tensors), tensors)
+    if not isinstance(tensors, dict) or not all(isinstance(value, Tensor) for value in tensors.values()):
+        raise ValueError(f"{path} does not hold a state dict")
+    if any(value.dtype == torch.float64 for value in tensors.values()):
+        # Rounding the weights would certify another model than the stored one.
+        model.double()
+    try:
+        model.load_state_dict(tensors)
+    except RuntimeError as error:
+        raise ValueError(f"{path} does not fit the model: {error}") from error
+    if "self_certificate" in metadata:
+        fields = json.loads(metadata["self_certificate"])
+        model.self_certificate = Draw(**{**fields, "threat": Threat(**fields["threat"])})  # type: ignore[assignment]
+    return model
