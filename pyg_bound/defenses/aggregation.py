@@ -50,6 +50,7 @@ class MedianDefense(Defense):
     """Every layer takes the channelwise median of its messages (Chen et al. 2021)."""
 
     name = "median"
+    ignores_threat = True
 
     def architecture(self, graphs: Graphs, classes: int, threat: Threat) -> nn.Module:
         return GraphClassifier(graphs.features.size(1), classes, layer="sage")
@@ -99,6 +100,7 @@ class GNNGuard(Defense):
     """After Zhang and Zitnik 2020, without its learned pruning and its memory across layers."""
 
     name = "gnnguard"
+    ignores_threat = True
     threshold: float = 0.1
 
     def wrap(self, model: nn.Module, threat: Threat) -> nn.Module:

@@ -27,16 +27,22 @@ class Defense:
 
     Args:
         anneal: The learning rate falls to zero along a cosine.
-        warm_up: The share of training over which the threat grows from nothing to its full size.
+        warm_up: The shares of training at which the threat starts to grow and reaches its full size.
     """
 
     name: ClassVar[str] = "none"
+    ignores_threat: ClassVar[bool] = True
     epochs: int = 40
     learning_rate: float = 0.01
     batch_size: int = 128
     weight_decay: float = 0.0
     anneal: bool = False
-    warm_up: float = 0.3
+    warm_up: tuple[float, float] = (0.0, 0.3)
+
+    def training_threat(self, threat: Threat) -> Threat:
+        """The part of the threat that the trained model depends on. Threats that agree in it share one model."""
+        # Not inherited, so that a subclass which does use the threat cannot be handed the wrong model.
+        return Threat() if vars(type(self)).get("ignores_threat") else threat
 
     def architecture(self, graphs: Graphs, classes: int, threat: Threat) -> nn.Module:
         """The model to train when the user brings none."""
@@ -59,6 +65,7 @@ class Defense:
         """Minimises ``loss(batch, strength)`` with Adam."""
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         optimiser = torch.optim.AdamW(trained, self.learning_rate, weight_decay=self.weight_decay, fused=True)
+        start, full = self.warm_up
         count = math.ceil(len(graphs) / self.batch_size)
         epochs = tqdm(range(self.epochs), desc=f"training ({self.name})", unit="epoch", disable=not progress)
         for epoch in epochs:
@@ -67,7 +74,7 @@ class Defense:
                 done = (epoch + step / count) / self.epochs
                 if self.anneal:
                     optimiser.param_groups[0]["lr"] = self.learning_rate * (1 + math.cos(math.pi * done)) / 2
-                value = loss(graphs.select(index), min(1.0, done / self.warm_up) if self.warm_up else 1.0)
+                value = loss(graphs.select(index), 1.0 if done >= full else max(0.0, (done - start) / (full - start)))
                 if not bool(value.isfinite()):
                     raise FloatingPointError(
                         f"the {self.name} loss became {float(value.detach())} in epoch {epoch + 1}"

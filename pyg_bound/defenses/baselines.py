@@ -29,6 +29,7 @@ class Majority(Defense):
     """Always answers the most common class of the training graphs."""
 
     name = "majority"
+    ignores_threat = True
 
     def architecture(self, graphs: Graphs, classes: int, threat: Threat) -> nn.Module:
         return Constant(classes)

@@ -65,7 +65,7 @@ class AdversarialLoss(Loss):
         self, model: nn.Module, threat: Threat, attacks: Iterable[str | Attack] | None = None, clean_share: float = 0.2
     ) -> None:
         super().__init__(model, threat)
-        structure = Rewire(stars=2, flips=0) if threat.flips == "any" else Greedy(candidates=4, stop_early=False)
+        structure = Rewire(stars=2, flips=0) if threat.flips == "any" else Greedy(candidates=12, stop_early=False)
         self.attacks = resolve_attacks([structure, PGD(steps=3)] if attacks is None else attacks) or []
         self.clean_share = clean_share
 
@@ -111,9 +111,11 @@ class CertifiedLoss(Loss):
     def on(self, graphs: Graphs, strength: float) -> Tensor:
         # The model's own pass comes first, so that BatchNorm's statistics follow the data.
         logits = self.live.logits(graphs)
+        if not strength:
+            return F.cross_entropy(logits, graphs.y)
         program = self.live.program(graphs)
         threat, attacked = replace(self.threat, eps=self.threat.eps * strength), graphs
-        if threat.flips and (self.flips == "worst" or program.has_edge_values):
+        if threat.flips and program.reads_edges and (self.flips == "worst" or program.has_edge_values):
             threat, attacked = replace(threat, flips=0), self._adversary.attacked(graphs, strength)
         leads = training_bounds(program, attacked, threat)
         if self.threat.flips and strength < 1:

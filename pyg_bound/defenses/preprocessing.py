@@ -123,6 +123,7 @@ class StructureBlind(_Preprocessing):
     """A model on node features alone. No flip hurts it, so a structure defense has to beat it."""
 
     name = "structure-blind"
+    ignores_threat = True
     anneal: bool = True
 
     def architecture(self, graphs: Graphs, classes: int, threat: Threat) -> nn.Module:
@@ -138,6 +139,7 @@ class Jaccard(_Preprocessing):
     """Wu et al. 2019. With one-hot features it drops every edge between unlike nodes."""
 
     name = "jaccard"
+    ignores_threat = True
     threshold: float = 0.01
 
     def wrap(self, model: nn.Module, threat: Threat) -> nn.Module:
@@ -150,6 +152,7 @@ class SVD(_Preprocessing):
     """Entezari et al. 2020."""
 
     name = "svd"
+    ignores_threat = True
     rank: int = 10
 
     def wrap(self, model: nn.Module, threat: Threat) -> nn.Module:

@@ -35,12 +35,13 @@ class Certified(Defense):
     flips: str = "relaxed"
     width: int = 32
     depth: int | None = None
-    head_width: int = 64
+    head_width: int = 128
+    additive: bool = False
     squeeze: bool = True
 
     def architecture(self, graphs: Graphs, classes: int, threat: Threat) -> nn.Module:
         slack = squeeze_slack(graphs, threat) if self.squeeze else 0.0
-        return Certifiable(graphs.features.size(1), classes, self.width, self.depth or 0, self.head_width, slack)
+        return Certifiable(graphs.features.size(1), classes, self.width, self.depth or 0, self.head_width, slack, self.additive)
 
     def loss(self, model: nn.Module, threat: Threat, num_graphs: int) -> Loss:
         return CertifiedLoss(model, threat, self.clean_share, self.flips)
@@ -82,6 +83,7 @@ class DropEdge(Defense):
     """Training with edges dropped at random."""
 
     name = "dropedge"
+    ignores_threat = True
     rate: float = 0.2
 
     def loss(self, model: nn.Module, threat: Threat, num_graphs: int) -> Loss:

@@ -28,14 +28,16 @@ class Squeeze(nn.Module):
 
 
 class Certifiable(nn.Module):
-    """Sums and means of the features and of each layer's output, then a small MLP.
+    """An MLP on the sums and means of the features and on the sums of each layer's output.
 
-    The sums let it count nodes, and a flip moves them by a bounded amount whatever the graph's size.
+    Sums let it count nodes, and a flip moves them by a bounded amount whatever the graph's size.
 
     Args:
+        width: Of the layers on nodes. With 0 there are none.
         depth: Message-passing layers. With 0 it has one node-wise layer and never reads the edges.
         head_width: The MLP's hidden width. With 0 the head is linear.
         slack: If not 0, the features first pass through :class:`Squeeze`.
+        additive: The layers' sums bypass the MLP, so that no flip's effect is amplified after pooling.
     """
 
     def __init__(
@@ -44,15 +46,18 @@ class Certifiable(nn.Module):
         out_channels: int,
         width: int = 32,
         depth: int = 1,
-        head_width: int = 64,
+        head_width: int = 128,
         slack: float = 0.0,
+        additive: bool = False,
     ) -> None:
         super().__init__()
         self.squeeze = Squeeze(slack) if slack else nn.Identity()
         self.convs = nn.ModuleList(GraphConv(*sides) for sides in pairwise([in_channels, *[width] * depth]))
-        self.nodewise = None if depth else nn.Linear(in_channels, width)
-        pooled = 2 * in_channels + max(1, depth) * width
-        hidden = [nn.Linear(pooled, head_width), nn.ReLU()] if head_width else []
+        self.nodewise = nn.Linear(in_channels, width) if width and not depth else None
+        learned = max(1, depth) * width
+        self.bypass = nn.Linear(learned, out_channels, bias=False) if additive and width else None
+        pooled = 2 * in_channels + (0 if additive else learned)
+        hidden = [nn.BatchNorm1d(pooled, eps=1e-3), nn.Linear(pooled, head_width), nn.ReLU()] if head_width else []
         self.head = nn.Sequential(*hidden, nn.Linear(head_width or pooled, out_channels))
 
     def forward(self, x: Tensor, edge_index: Tensor, batch: Tensor | None = None) -> Tensor:
@@ -61,5 +66,8 @@ class Certifiable(nn.Module):
             values.append(conv(values[-1], edge_index).relu())
         if self.nodewise is not None:
             values.append(self.nodewise(values[0]).relu())
-        sums = [global_add_pool(value, batch) / _TYPICAL_COUNT for value in values]
-        return self.head(torch.cat([global_mean_pool(values[0], batch), *sums], dim=1))
+        counts, *learned = (global_add_pool(value, batch) / _TYPICAL_COUNT for value in values)
+        plain = [global_mean_pool(values[0], batch), counts]
+        if self.bypass is None:
+            return self.head(torch.cat([*plain, *learned], dim=1))
+        return self.head(torch.cat(plain, dim=1)) + self.bypass(torch.cat(learned, dim=1))

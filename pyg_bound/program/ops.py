@@ -165,7 +165,7 @@ class Select(WiredOp):
 
     def combine(self, inputs: Sequence[Tensor], pattern: Pattern) -> Tensor:
         entries = take(inputs[0], pattern.source)
-        if pattern.presence is not None and pattern.presence.requires_grad:
+        if pattern.presence is not None:
             return self._relaxed(entries, pattern, pattern.presence[:, None])
         return pattern.largest(entries) if self.statistic == "max" else pattern.median(entries)
 
