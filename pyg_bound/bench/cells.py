@@ -1,5 +1,6 @@
 """Training and evaluating one cell. Both repeat exactly. ``dataset`` is always the whole one, before the split."""
 
+import json
 import math
 import platform
 import tempfile
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
+from threadpoolctl import threadpool_limits
 from torch import nn
 from torch_geometric.data import Batch, Data
 
@@ -35,7 +37,8 @@ def _one_thread() -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        yield
+        with threadpool_limits(1, user_api="blas"):
+            yield
     finally:
         torch.set_num_threads(before)
 
@@ -60,7 +63,14 @@ def train_cell(cell: Cell, dataset: Dataset, *, registered_only: bool = False) -
     with _one_thread(), tempfile.TemporaryDirectory() as scratch:
         model = build_model(cell, split(cell, dataset)[0], train=True, registered_only=registered_only)
         save_weights(model, path := Path(scratch, "weights.safetensors"))
-        return path.read_bytes()
+        return _with_sorted_header(path.read_bytes())
+
+
+def _with_sorted_header(content: bytes) -> bytes:
+    """safetensors writes its metadata in a random order, and equal weights must have one hash."""
+    size = int.from_bytes(content[:8], "little")
+    header = json.dumps(json.loads(content[8 : 8 + size]), sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+    return content[:8] + header.encode().ljust(size) + content[8 + size :]
 
 
 def evaluate_cell(
