@@ -92,3 +92,18 @@ def test_a_cluster_that_loses_a_worker_gives_the_serial_results(tmp_path):
         frame = running.result(240)
     assert set(frame.status) == {"ok"} and len(trainers(tmp_path)) == 3
     assert_frame_equal(numbers(frame), numbers(run(content, tmp_path / "serial", workers=1, progress=False)))
+
+
+def test_a_scheduler_that_goes_away_is_named(tmp_path):
+    distributed, dask = pytest.importorskip("distributed"), pytest.importorskip("dask")
+    options = {"host": "127.0.0.1", "scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"}}
+    with dask.config.set({"distributed.comm.timeouts.connect": "2s"}), ThreadPoolExecutor(1) as thread:
+        with distributed.LocalCluster(n_workers=0, **options) as cluster:
+            address = cluster.scheduler_address
+            running = thread.submit(run, suite("majority"), tmp_path, scheduler=address, progress=False)
+            wait_for(lambda: running.done() or len(cluster.scheduler.tasks) == 2)
+        with pytest.raises(ConnectionError, match="was lost"):
+            running.result(240)
+        with pytest.raises(ConnectionError, match="No Dask scheduler answers"):
+            run(suite("majority"), tmp_path, scheduler=address, progress=False)
+    assert read_run(tmp_path) == []
