@@ -81,7 +81,9 @@ def evaluate(hook: BoundHook, batches: Sequence[Batch]) -> Report:
     return hook.compute()
 
 
-def measure(model: nn.Module, batches: Sequence[Batch], threat: Threat, repeats: int = 1, **settings: Any) -> dict[str, Any]:
+def measure(
+    model: nn.Module, batches: Sequence[Batch], threat: Threat, repeats: int = 1, **settings: Any
+) -> dict[str, Any]:
     """The errors, and the time of ``update`` and ``compute`` after the first lowering."""
     hook = BoundHook(model, threat, held_out=True, example=batches[0], **settings)
     reports = []
@@ -89,7 +91,12 @@ def measure(model: nn.Module, batches: Sequence[Batch], threat: Threat, repeats:
     report = reports[-1]
     errors = {name: getattr(report, f"{name}_error") for name in ("clean", "attacked", "verified")}
     passes = round(elapsed / forward_seconds(model, batches))
-    return {**errors, "holdout": report.bound, "forward passes": passes, "ms a graph": 1e3 * elapsed / report.num_graphs}
+    return {
+        **errors,
+        "holdout": report.bound,
+        "forward passes": passes,
+        "ms a graph": 1e3 * elapsed / report.num_graphs,
+    }
 
 
 def print_table(rows: Sequence[Mapping[str, Any]]) -> None:

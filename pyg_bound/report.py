@@ -94,7 +94,7 @@ class Report:
 
         columns = ("label", "clean_margin", "attacked_margin", "certified_margin")
         frame = pd.DataFrame({name: getattr(self, name).numpy().copy() for name in columns})
-        passed = sum((frame[name] > 0).astype(int) for name in columns[1:])
+        passed = (frame[list(columns[1:])] > 0).sum(axis=1)
         return frame.assign(
             attack=self.attack, status=passed.map(dict(enumerate(["wrong", "broken", "undecided", "verified"])))
         )

@@ -21,7 +21,7 @@ class Threat:
     flips: int | str = 0
 
     def __post_init__(self) -> None:
-        if isinstance(self.eps, bool) or not isinstance(self.eps, Real) or not 0 <= self.eps < math.inf:
+        if isinstance(self.eps, bool) or not isinstance(self.eps, float | Real) or not 0 <= self.eps < math.inf:
             raise ValueError(f"eps must be a finite number and not negative, not {self.eps!r}")
         object.__setattr__(self, "eps", float(self.eps))
         flips = self.flips

@@ -1,6 +1,5 @@
 """Training and evaluating one cell. Both repeat exactly. ``dataset`` is always the whole one, before the split."""
 
-import json
 import math
 import platform
 import tempfile
@@ -63,14 +62,7 @@ def train_cell(cell: Cell, dataset: Dataset, *, registered_only: bool = False) -
     with _one_thread(), tempfile.TemporaryDirectory() as scratch:
         model = build_model(cell, split(cell, dataset)[0], train=True, registered_only=registered_only)
         save_weights(model, path := Path(scratch, "weights.safetensors"))
-        return _with_sorted_header(path.read_bytes())
-
-
-def _with_sorted_header(content: bytes) -> bytes:
-    """safetensors writes its metadata in a random order, and equal weights must have one hash."""
-    size = int.from_bytes(content[:8], "little")
-    header = json.dumps(json.loads(content[8 : 8 + size]), sort_keys=True, separators=(",", ":"), ensure_ascii=False)
-    return content[:8] + header.encode().ljust(size) + content[8 + size :]
+        return path.read_bytes()
 
 
 def evaluate_cell(

@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from pyg_bound.cli.bench import bench
+from pyg_bound.cli.leaderboard import leaderboard, submit
 from pyg_bound.threat import Threat
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -55,10 +57,15 @@ def certify(
         if as_json:
             typer.echo(json.dumps(report.to_dict(), indent=2))
         elif weights is None:
-            typer.echo(f"{report}\n\n{job.training_summary(classifier)}")
+            typer.echo(f"{report}\n\n{job.training_summary(classifier, chosen_by_defense=model is None)}")
         else:
             hint = "" if held_out else "\nIf these test graphs played no part in making the weights, pass --held-out."
             typer.echo(f"{report}{hint}")
     except (ValueError, OSError, FloatingPointError) as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(2) from error
+
+
+app.command()(bench)
+app.command()(submit)
+app.add_typer(leaderboard, name="leaderboard")

@@ -1,11 +1,6 @@
 """The steps of ``pyg-bound certify``."""
 
-import inspect
-import pkgutil
-import sys
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,45 +8,16 @@ from torch import nn
 from torch_geometric.data import Batch
 from tqdm import tqdm
 
+from pyg_bound.bench.plugins import resolve_model
 from pyg_bound.datasets import Dataset, load_dataset
 from pyg_bound.defenses.base import defend, resolve_defense
 from pyg_bound.defenses.weights import load_weights, save_weights
-from pyg_bound.errors import unknown_name
 from pyg_bound.hook import BoundHook
-from pyg_bound.models import MODELS
 from pyg_bound.report import Report
 from pyg_bound.summary import bound_row
 from pyg_bound.threat import Threat
 
 _BATCH = 256
-
-
-def model_factory(name: str, dataset: Dataset) -> Callable[[], nn.Module]:
-    """A built-in name, or ``module:factory``, which is given the numbers of features and classes if it needs them."""
-    sizes = dataset.num_features, dataset.num_classes
-    if ":" not in name:
-        if name not in MODELS:
-            raise ValueError(f"{unknown_name('model', name, MODELS)} Give your own as module:factory.")
-        return partial(MODELS[name], *sizes)
-    # A console script does not have the working folder on its path.
-    sys.path.append(str(Path.cwd()))
-    try:
-        factory = pkgutil.resolve_name(name)
-        signature = inspect.signature(factory)
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
-        raise ValueError(f"--model {name} does not name a function or class: {error}") from error
-
-    def build() -> nn.Module:
-        for arguments in ((), sizes):
-            try:
-                signature.bind(*arguments)
-            except TypeError:
-                continue
-            if isinstance(model := factory(*arguments), nn.Module):
-                return model
-        raise ValueError(f"--model {name} must return a torch.nn.Module, given nothing or (num_features, num_classes)")
-
-    return build
 
 
 class Job:
@@ -77,7 +43,7 @@ class Job:
         self.training, self.test = load_dataset(dataset, root).split(split_seed)
 
     def _model(self, name: str | None, **options: Any) -> nn.Module:
-        factory = None if name is None else model_factory(name, self.training)
+        factory = None if name is None else resolve_model(name, self.training)
         classes = self.training.num_classes
         return defend(self.defense, self.training.graphs, self.threat, factory, num_classes=classes, **options)
 
@@ -103,9 +69,15 @@ class Job:
     def test_report(self, model: nn.Module, held_out: bool) -> Report:
         return self._report(BoundHook(model, self.threat, held_out=held_out, **self.settings), self.test, "test")
 
-    def training_summary(self, model: nn.Module) -> str:
+    def training_summary(self, model: nn.Module, chosen_by_defense: bool) -> str:
         """The bounds that need no held-out graphs, from one pass of the verifier."""
-        hook = BoundHook(model, self.threat, **{**self.settings, "effort": "fast"}, attacks=[])
+        # A defense may look at the features to choose between two architectures, which then share δ.
+        settings = {
+            **self.settings,
+            "effort": "fast",
+            "candidates": self.settings["candidates"] * (1 + chosen_by_defense),
+        }
+        hook = BoundHook(model, self.threat, **settings, attacks=[])
         report = self._report(hook, self.training, "training")
         lines = [f"On the {report.num_graphs} training graphs, with none held out and one pass of the verifier:"]
         lines.append(f"  {'verified error':<22}{report.verified_error:.3f}")

@@ -23,6 +23,15 @@ from pyg_bound.threat import Threat
 from pyg_bound.verification.differentiable import training_bounds
 
 
+def cross_entropy(leads: Tensor) -> Tensor:
+    """Of the true class's leads over its rivals, ``[graphs, rivals]``."""
+    return F.pad(-leads, (1, 0)).logsumexp(1).mean()
+
+
+def softened_error(leads: Tensor) -> Tensor:
+    return 1 - F.pad(-leads, (1, 0)).softmax(1)[:, 0].mean()
+
+
 class Loss:
     """Cross-entropy on the clean graphs."""
 
@@ -89,18 +98,22 @@ class AdversarialLoss(Loss):
 
 
 class CertifiedLoss(Loss):
-    """Cross-entropy on the verifier's own lower bounds, mixed with a ``clean_share`` of the clean one.
+    """A loss on the verifier's own lower bounds, mixed with a ``clean_share`` of the clean cross-entropy.
 
     Args:
         flips: ``"relaxed"`` trains on the relaxation of all flip sets. ``"worst"`` trains on the feature
             bound of the worst flips that a greedy attack finds, which suits an exact search.
+        bounded: Use a softened 0-1 error in place of the cross-entropy, so that graphs which no model could
+            make robust stop pulling the model toward ignoring its input.
     """
 
-    def __init__(self, model: nn.Module, threat: Threat, clean_share: float = 0.1, flips: str = "relaxed") -> None:
+    def __init__(
+        self, model: nn.Module, threat: Threat, clean_share: float = 0.1, flips: str = "relaxed", bounded: bool = False
+    ) -> None:
         super().__init__(model, threat)
         if flips not in ("relaxed", "worst"):
             raise ValueError(f"flips must be 'relaxed' or 'worst', not {flips!r}")
-        self.clean_share, self.flips = clean_share, flips
+        self.clean_share, self.flips, self.bounded = clean_share, flips, bounded
 
     @cached_property
     def _adversary(self) -> AdversarialLoss:
@@ -118,9 +131,10 @@ class CertifiedLoss(Loss):
         if threat.flips and program.reads_edges and (self.flips == "worst" or program.has_edge_values):
             threat, attacked = replace(threat, flips=0), self._adversary.attacked(graphs, strength)
         leads = training_bounds(program, attacked, threat)
-        if self.threat.flips and strength < 1:
-            leads = torch.lerp(training_bounds(program, graphs, replace(threat, flips=0)), leads, strength**2)
-        verified = F.pad(-leads, (1, 0)).logsumexp(1).mean()
+        if self.threat.flips and program.reads_edges:
+            unflipped = training_bounds(program, graphs, replace(threat, flips=0))
+            leads = torch.lerp(unflipped, leads.minimum(unflipped), strength)
+        verified = 2 * softened_error(2 * leads) if self.bounded else cross_entropy(leads)
         return torch.lerp(verified, F.cross_entropy(logits, graphs.y), self.clean_share)
 
 

@@ -33,6 +33,7 @@ class Certified(Defense):
     anneal: bool = True
     clean_share: float = 0.1
     flips: str = "relaxed"
+    bounded: bool = False
     width: int = 32
     depth: int | None = None
     head_width: int = 128
@@ -41,10 +42,12 @@ class Certified(Defense):
 
     def architecture(self, graphs: Graphs, classes: int, threat: Threat) -> nn.Module:
         slack = squeeze_slack(graphs, threat) if self.squeeze else 0.0
-        return Certifiable(graphs.features.size(1), classes, self.width, self.depth or 0, self.head_width, slack, self.additive)
+        return Certifiable(
+            graphs.features.size(1), classes, self.width, self.depth or 0, self.head_width, slack, self.additive
+        )
 
     def loss(self, model: nn.Module, threat: Threat, num_graphs: int) -> Loss:
-        return CertifiedLoss(model, threat, self.clean_share, self.flips)
+        return CertifiedLoss(model, threat, self.clean_share, self.flips, self.bounded)
 
 
 @register_defense

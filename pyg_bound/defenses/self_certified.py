@@ -5,12 +5,12 @@ import math
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pyg_bound.bounds.self_certified import Draw, self_certified_bound
 from pyg_bound.defenses.base import register_defense
 from pyg_bound.defenses.live import LiveModel
+from pyg_bound.defenses.losses import cross_entropy, softened_error
 from pyg_bound.defenses.robust import Certified
 from pyg_bound.digests import sample_digest, weights_digest
 from pyg_bound.lowering.snapshot import all_tensors
@@ -118,9 +118,9 @@ class SelfCertified(Certified):
                 gaussian.measure_sensitivity(batch)
             noise = gaussian.log_scales().exp() * torch.randn_like(gaussian.mean)
             leads = [training_bounds(gaussian.program(gaussian.mean + sign * noise), batch, threat) for sign in (1, -1)]
-            against = F.pad(-torch.cat(leads), (1, 0))
+            both = torch.cat(leads)
             # Cross-entropy finds the way at first, and the softened error is what the bound counts.
-            error = torch.lerp(against.logsumexp(1).mean(), 1 - against.softmax(1)[:, 0].mean(), strength)
+            error = torch.lerp(cross_entropy(both), softened_error(both), strength)
             return error + strength * ((gaussian.divergence() + fixed_nats) / (2 * len(graphs))).sqrt()
 
         self.descend([gaussian.mean, gaussian.log_prior, gaussian.narrowing], objective, graphs, progress)

@@ -22,7 +22,14 @@ def save_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
     if isinstance(draw := getattr(model, "self_certificate", None), Draw):
         metadata["self_certificate"] = json.dumps(asdict(draw))
     tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in model.state_dict().items()}
-    Path(path).write_bytes(save(tensors, metadata))
+    Path(path).write_bytes(_with_sorted_header(save(tensors, metadata)))
+
+
+def _with_sorted_header(content: bytes) -> bytes:
+    """safetensors writes its metadata in a random order, and equal weights must have one hash."""
+    size = int.from_bytes(content[:8], "little")
+    header = json.dumps(json.loads(content[8 : 8 + size]), sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+    return content[:8] + header.encode().ljust(size) + content[8 + size :]
 
 
 def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:

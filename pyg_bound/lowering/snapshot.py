@@ -157,6 +157,6 @@ def fingerprint(model: nn.Module, forward_kwargs: Mapping[str, Any] | None = Non
         digest.update(path.encode() + values)
     for path, module in model.named_modules():
         public = {key: value for key, value in vars(module).items() if key[0] != "_" and key != "training"}
-        plain = {key: value for key, value in public.items() if isinstance(value, _PLAIN)}
+        plain = {key: value for key, value in sorted(public.items()) if isinstance(value, _PLAIN)}
         digest.update(f"{path}={type(module)}{plain}".encode())
     return digest.hexdigest()[:16]

@@ -55,7 +55,9 @@ class ComposedEvaluator:
     @staticmethod
     def suits(program: Program, sizes: Tensor) -> Tensor:
         linear = not program.has_edge_values and all(
-            isinstance(op, RowOp | Mix) for op, follows in zip(program.ops, program.follows_edges, strict=True) if follows
+            isinstance(op, RowOp | Mix)
+            for op, follows in zip(program.ops, program.follows_edges, strict=True)
+            if follows
         )
         return (sizes.double() ** 3 / 2 * sum(program.widths) <= _MAX_TABLES) & linear
 

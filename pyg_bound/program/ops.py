@@ -46,7 +46,7 @@ class Input(Source):
     def read(self, graphs: Graphs, weights: Weights, dtype: torch.dtype) -> Tensor:
         if self.kind == "ones":
             return torch.ones(graphs.num_nodes, 1, dtype=dtype, device=graphs.device)
-        value = graphs.x if self.kind == "x" else getattr(graphs, f"{self.kind}_attrs")[self.name]
+        value = graphs.features if self.kind == "x" else getattr(graphs, f"{self.kind}_attrs")[self.name]
         return (value if value.dim() > 1 else value[:, None]).to(dtype)
 
 

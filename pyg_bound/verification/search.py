@@ -1,5 +1,6 @@
 """Branch and bound over flip sets."""
 
+import math
 from typing import Protocol
 
 import torch
@@ -135,9 +136,13 @@ class FlipSearch:
         """Extends the sets of one graph: a small sample first, then blocks that each span the whole list."""
         remaining, size = self.budget - flips.size(1), int(self.graphs.sizes[graph])
         position = torch.arange(len(flips), device=flips.device)
-        sample, rest = position[position % _SAMPLE == _SAMPLE // 2], position[position % _SAMPLE != _SAMPLE // 2]
+        sampled = (position % _SAMPLE == _SAMPLE // 2) & (len(flips) * size**2 > _BLOCK_PAIRS // 8)
+        sample, rest = position[sampled], position[~sampled]
         count = min(len(rest), -(-len(rest) * size**2 // _BLOCK_PAIRS))
-        spent, done, worth_relaxing = float(self.work[graph]), 0, True
+        spent, done = float(self.work[graph]), 0
+        # In a small graph a relaxation costs more than the leaves that it could save.
+        below = math.comb(size * (size - 1) // 2, remaining) / 2 * float(self.leaves.leaf_work[graph])
+        worth_relaxing = below > 2 * float(self.leaves.relax_work[graph])
         for block in filter(len, [sample, *(rest[start::count] for start in range(count))]):
             owner, pruned = torch.full_like(block, graph), self._pruned
             if worth_relaxing:
@@ -152,7 +157,7 @@ class FlipSearch:
             self._branch(owner, flips[block], relaxed, later)
             # About half of the pruned leaves would have been skipped as twins.
             saved = (self._pruned - pruned) * float(self.leaves.leaf_work[graph]) / 2
-            worth_relaxing = remaining > 1 or saved > len(block) * float(self.leaves.relax_work[graph])
+            worth_relaxing &= remaining > 1 or saved > len(block) * float(self.leaves.relax_work[graph])
             done += len(block)
             if (float(self.work[graph]) - spent) * len(flips) / done > _HOPELESS * self.allowance:
                 self.stopped[graph] = True

@@ -1,11 +1,17 @@
-"""Random graphs, random weights and brute force, written without the package's own machinery."""
+"""Random graphs, random weights and brute force. The references use the model alone."""
 
 import copy
+from functools import cache
 from itertools import combinations
 
 import torch
+from hypothesis import strategies as st
 from torch_geometric.data import Batch, Data
 
+from pyg_bound import Threat
+from pyg_bound.intake import read_graphs
+from pyg_bound.lowering import lower
+from pyg_bound.lowering.snapshot import all_tensors
 from tests.support.zoo import ZOO
 
 
@@ -70,10 +76,18 @@ def labelled_by(model, graphs):
 
 def rewirings(graph, budget):
     """Every graph within ``budget`` flips."""
-    present = {tuple(sorted(edge)) for edge in graph.edge_index.T.tolist()}
-    pairs = list(combinations(range(graph.num_nodes), 2))
-    sets = [flips for count in range(min(budget, len(pairs)) + 1) for flips in combinations(pairs, count)]
-    return Batch.from_data_list([Data(x=graph.x, edge_index=undirected(present ^ set(s)), y=graph.y) for s in sets])
+    size = graph.num_nodes
+    stack = []
+    for count in range(min(budget, size * (size - 1) // 2) + 1):
+        flips = flip_sets(size, count) if count else torch.zeros(1, 0, 2, dtype=torch.long)
+        toggled = torch.zeros(len(flips), size, size, dtype=torch.bool)
+        toggled[torch.arange(len(flips))[:, None], flips[..., 0], flips[..., 1]] = True
+        stack.append(toggled | toggled.mT)
+    adjacency = torch.zeros(size, size, dtype=torch.bool).index_put(tuple(graph.edge_index), torch.tensor(True))
+    copy_, *ends = (torch.cat(stack) ^ adjacency).nonzero().T
+    count = sum(map(len, stack))
+    edges, batch = torch.stack(ends) + size * copy_, torch.arange(count).repeat_interleave(size)
+    return Batch(x=graph.x.repeat(count, 1), edge_index=edges, y=graph.y.repeat(count), batch=batch)
 
 
 def pgd(model, batch, eps, steps=30, restarts=2):
@@ -92,3 +106,25 @@ def pgd(model, batch, eps, steps=30, restarts=2):
             delta = (delta.detach() - 2 * eps * 0.85**step * direction).renorm(2, 0, eps)
             delta = delta * (eps / delta.norm(dim=1, keepdim=True).clamp(min=eps))
     return least
+
+
+SEEDS = st.integers(0, 10**6)
+
+
+@cache
+def _recorded(name):
+    return lower(build(name), random_graph(4, 0), Threat(0.1, 1))
+
+
+def case(name, seed, sizes, simple=True, scale=1.0):
+    """A random model of the zoo, its program, and graphs that it classifies correctly, as a list and as one batch."""
+    model = build(name, seed=seed, scale=scale)
+    listed = [random_graph(size, seed + at, simple=simple, discrete=(seed + at) % 2) for at, size in enumerate(sizes)]
+    graphs = read_graphs(labelled_by(model, listed), Threat())
+    tensors = {path: tensor.detach() for path, tensor in all_tensors(model).items()}
+    return model, _recorded(name).reading(tensors, torch.float64), listed, graphs
+
+
+def flip_sets(size, count):
+    """Every set of ``count`` pairs in lexicographic order, ``[sets, count, 2]``."""
+    return torch.tensor(list(combinations(combinations(range(size), 2), count)), dtype=torch.long).view(-1, count, 2)

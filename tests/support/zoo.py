@@ -166,6 +166,9 @@ ZOO = {
     "gcn2": gcn2,
     "gat": lambda f, k: Net([gnn.GATConv(f, 2, heads=3), gnn.GATConv(W, W, heads=2, concat=False)], k, F.elu),
     "gat-bare": two(gnn.GATConv, add_self_loops=False, residual=True, act=nn.GELU("tanh")),
+    "clamps": lambda f, k: Net(
+        [gnn.GCNConv(f, W)], k, nn.Sequential(nn.SELU(), nn.Hardtanh(), nn.CELU(), nn.ReLU6()), finish=nn.LogSoftmax(1)
+    ),
     "tutorial": two(TutorialConv, act=nn.Tanh()),
     "affine": two(AffineConv, aggr="mean"),
     "affine-normalised": two(AffineConv, normalise=True, flow="target_to_source"),
