@@ -151,10 +151,8 @@ def _sort_attributes(
         levels = ["edge", "node", "graph"] if "edge" in key or "weight" in key else ["node", "edge", "graph"]
         levels = [level for level in levels if counts[level] == len(value)]
         if len(levels) > 1 and isinstance(slices.get(key), Tensor):
-            cuts = {"node": ptr.cpu(), "edge": slices.get("edge_index"), "graph": torch.arange(len(ptr))}
-            levels = [
-                each for each in levels if cuts[each] is not None and torch.equal(cuts[each], slices[key])
-            ] or levels
+            cuts = {"node": ptr.cpu(), "edge": slices.get("edge_index", ptr[:0].cpu()), "graph": torch.arange(len(ptr))}
+            levels = [each for each in levels if torch.equal(cuts[each], slices[key])] or levels
         level = next(iter(levels), None)
         if level is not None:
             attrs[level][key] = take(value, edge_order) if level == "edge" else value

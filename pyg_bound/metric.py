@@ -24,7 +24,7 @@ from pyg_bound.threat import Threat
 try:
     from torchmetrics import Metric
 except ImportError as error:
-    raise ImportError("as_metric() needs torchmetrics: pip install 'pyg-bound[metrics]'") from error
+    raise ImportError("as_metric() needs torchmetrics, which is pyg_bound's `metrics` extra") from error
 
 if TYPE_CHECKING:
     from pyg_bound.hook import BoundHook

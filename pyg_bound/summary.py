@@ -54,13 +54,14 @@ def summarise(report: "Report") -> str:
 
 
 def _guarantee(report: "Report") -> str:
+    majority = f"the {report.majority_error:.1%} error of always guessing the majority class"
     if report.bound >= 1:
-        return "Nothing is guaranteed about unseen graphs: the bound is vacuous, and worse than guessing the majority class."
+        return f"Nothing is guaranteed about unseen graphs: the bound is vacuous, and no better than {majority}."
     relation = "below" if report.bound < report.majority_error else "no better than"
+    attacked = f" under {report.threat}" if report.threat.eps or report.threat.flips else ""
     return (
-        f"With probability at least {100 * (1 - report.delta):.10g}%, the model is wrong under {report.threat} on at most "
-        f"{_up(report.bound):.1%} of unseen graphs from the same distribution. That is {relation} the "
-        f"{report.majority_error:.1%} error of always guessing the majority class."
+        f"With probability at least {100 * (1 - report.delta):.10g}%, the model is wrong{attacked} on at most "
+        f"{_up(report.bound):.1%} of unseen graphs from the same distribution. That is {relation} {majority}."
     )
 
 
@@ -68,7 +69,7 @@ def _advice(report: "Report") -> Iterator[str]:
     if report.certificate not in ("holdout", "self-certified"):
         yield "evaluate graphs that played no part in training or model choice, with held_out=True"
     if (gap := report.verified_error - report.attacked_error) > 0.02 and not report.notes:
-        yield f'{gap:.1%} of the graphs are undecided, so try attacks="auto" and effort="thorough"'
+        yield f'{gap:.1%} of the graphs are undecided, which effort="thorough" may settle'
     if (gap := report.verified_error - report.clean_error) > 0.05:
         yield f"the threat costs {100 * gap:.1f} points, which certified training (pyg_bound.defenses) can win back"
     if report.certificate == "holdout" and (gap := report.bound - report.verified_error) > 0.01:

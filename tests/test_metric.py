@@ -209,5 +209,5 @@ def test_extras_load_only_when_used_and_a_missing_one_is_named(monkeypatch):
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip() == "set()"
     monkeypatch.setitem(sys.modules, "torchmetrics", None)
     monkeypatch.delitem(sys.modules, "pyg_bound.metric")
-    with pytest.raises(ImportError, match=r"pyg-bound\[metrics\]"):
+    with pytest.raises(ImportError, match="`metrics` extra"):
         hook_for(build("gcn")).as_metric()

@@ -32,8 +32,7 @@ jobs:
           python-version: "3.11"
       - name: Install
         run: |
-          pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
-          pip install ./proposed
+          pip install torch==2.13.0 ./proposed
       # The command finds the changed entries itself, so no submitted file name reaches the shell.
       - name: Attack and verify the changed entries again
         run: |

@@ -84,13 +84,11 @@ class Ensemble:
         keys = found.edge_keys
         if not self.task.budget:
             return torch.full_like(clean.y, torch.equal(keys, clean.edge_keys), dtype=torch.bool)
-        source, target = keys // size, keys % size
-        faulty = (take(batch, source) != take(batch, target)) | ~found.has_edge(target, source)
-        faulty[1:] |= keys.diff() == 0
-        faults = segment_sum(faulty.long(), take(batch, source), len(clean))
+        source, target = take(batch, keys // size), take(batch, keys % size)
+        faults = segment_sum((source != target).long(), source, len(clean))
         faults.index_add_(0, batch, (found.loops != clean.loops).long())
         flips = torch.bincount(take(batch, clean.differences(found)[0]), minlength=len(clean))
-        return (faults == 0) & (flips <= self.task.budget)
+        return found.is_simple & (faults == 0) & (flips <= self.task.budget)
 
     def _representable(self, origin: Tensor, x: Tensor) -> Tensor:
         """Features inside the ball that the user's dtype can hold, so that the reported graph is the scored one."""

@@ -17,7 +17,7 @@ class ClusterPool(Pool):
         try:
             from distributed import Client
         except ImportError as error:
-            raise ValueError("A scheduler needs Dask: pip install 'pyg-bound[cluster]'") from error
+            raise ValueError("A scheduler needs dask[distributed], which is pyg_bound's `cluster` extra") from error
         self.address = address
         try:
             self.client = Client(address, set_as_default=False)

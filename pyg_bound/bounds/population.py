@@ -34,7 +34,7 @@ class Limits:
 
     def __post_init__(self) -> None:
         for field, limit in zip(fields(self), astuple(self), strict=True):
-            if limit is not None and not (isinstance(limit, float | Real) and 0 <= limit < math.inf):
+            if limit is not None and not (isinstance(limit, float | Real) and 0 <= float(limit) < math.inf):
                 raise ValueError(f"the limit {field.name} must be a finite number and not negative, not {limit!r}")
 
     def require(self, graphs: Graphs) -> None:

@@ -91,5 +91,5 @@ def _require_consistent(tables: dict[str, np.ndarray], paths: dict[str, Path]) -
         raise ValueError(
             f"{paths['A']} has a row that is not two nodes of one graph of {paths['graph_indicator'].name}."
         )
-    if not np.array_equal(*(np.unique(first * len(owner) + second) for first, second in (edges.T, edges.T[::-1]))):
+    if not np.array_equal(np.unique(edges @ [len(owner), 1]), np.unique(edges @ [1, len(owner)])):
         raise ValueError(f"{paths['A']} does not list every edge in both directions. Is it cut short?")

@@ -1,5 +1,6 @@
 """Training losses. Each is built once around a model, then called on batches in any training loop."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
@@ -30,6 +31,20 @@ def cross_entropy(leads: Tensor) -> Tensor:
 
 def softened_error(leads: Tensor) -> Tensor:
     return 1 - F.pad(-leads, (1, 0)).softmax(1)[:, 0].mean()
+
+
+def with_random_flips(graphs: Graphs, rate: float) -> Graphs:
+    """Toggles about ``rate`` pairs of each graph, half of them edges and half any pair."""
+    draws = math.ceil(rate)
+    owner = graphs.indices.repeat(draws)
+    start, size = graphs.ptr[owner], graphs.sizes[owner]
+    pairs = start + (torch.rand(2, len(owner), device=graphs.device) * size).long().minimum(size - 1)
+    pairs = pairs[:, torch.rand(len(owner), device=graphs.device) < rate / draws / 2]
+    edge_owner = graphs.batch[graphs.edge_index[0]]
+    cut = torch.rand(len(edge_owner), device=graphs.device) * graphs.edge_ptr.diff()[edge_owner] < rate / 2
+    pairs = torch.cat([pairs, graphs.edge_index[:, cut]], 1).sort(0).values
+    keys = (pairs[0] * graphs.num_nodes + pairs[1])[pairs[0] != pairs[1]].unique()
+    return graphs.toggled(keys // graphs.num_nodes, keys % graphs.num_nodes)
 
 
 class Loss:
@@ -105,15 +120,22 @@ class CertifiedLoss(Loss):
             bound of the worst flips that a greedy attack finds, which suits an exact search.
         bounded: Use a softened 0-1 error in place of the cross-entropy, so that graphs which no model could
             make robust stop pulling the model toward ignoring its input.
+        sampled_flips: Under a structure threat, the cross-entropy sees about this many random flips per graph.
     """
 
     def __init__(
-        self, model: nn.Module, threat: Threat, clean_share: float = 0.1, flips: str = "relaxed", bounded: bool = False
+        self,
+        model: nn.Module,
+        threat: Threat,
+        clean_share: float = 0.1,
+        flips: str = "relaxed",
+        bounded: bool = False,
+        sampled_flips: float = 0.0,
     ) -> None:
         super().__init__(model, threat)
         if flips not in ("relaxed", "worst"):
             raise ValueError(f"flips must be 'relaxed' or 'worst', not {flips!r}")
-        self.clean_share, self.flips, self.bounded = clean_share, flips, bounded
+        self.clean_share, self.flips, self.bounded, self.sampled_flips = clean_share, flips, bounded, sampled_flips
 
     @cached_property
     def _adversary(self) -> AdversarialLoss:
@@ -123,7 +145,8 @@ class CertifiedLoss(Loss):
 
     def on(self, graphs: Graphs, strength: float) -> Tensor:
         # The model's own pass comes first, so that BatchNorm's statistics follow the data.
-        logits = self.live.logits(graphs)
+        sampled = self.threat.flips and self.sampled_flips
+        logits = self.live.logits(with_random_flips(graphs, self.sampled_flips) if sampled else graphs)
         if not strength:
             return F.cross_entropy(logits, graphs.y)
         program = self.live.program(graphs)

@@ -35,11 +35,14 @@ class Preprocessed(Wrapper):
         return super().classify(self.preprocess(graphs))
 
     def prove_margins(self, graphs: Graphs, eps: float, budget: int, verify: Verify) -> Tensor:
-        processed, inner = self.preprocess(graphs), self.inner_budget(eps, budget)
+        processed, inner = self.preprocess(graphs.without_attributes()), self.inner_budget(eps, budget)
+        # Flips of the preprocessed graph yield simple graphs only, and so cannot stand for any others.
+        index = (graphs.is_simple | (inner == 0)).nonzero()[:, 0]
+        bounds = super().prove_margins(graphs, eps, budget, verify)
         return (
-            verify(self.base, processed, eps, inner)
-            if not inner or processed.is_simple
-            else super().prove_margins(graphs, eps, budget, verify)
+            bounds.index_copy(0, index, verify(self.base, processed.select(index), eps, inner))
+            if len(index)
+            else bounds
         )
 
 
@@ -113,7 +116,7 @@ class LowRank(Preprocessed):
 class _Preprocessing(Defense):
     def fit(self, model: nn.Module, graphs: Graphs, threat: Threat, progress: bool) -> None:
         if isinstance(model, Preprocessed):
-            model, graphs = model.base, model.preprocess(graphs)
+            graphs, model = model.preprocess(graphs.without_attributes()), model.base
         super().fit(model, graphs, threat, progress)
 
 

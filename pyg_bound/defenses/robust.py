@@ -34,6 +34,7 @@ class Certified(Defense):
     clean_share: float = 0.1
     flips: str = "relaxed"
     bounded: bool = False
+    sampled_flips: float = 0.0
     width: int = 32
     depth: int | None = None
     head_width: int = 128
@@ -47,7 +48,7 @@ class Certified(Defense):
         )
 
     def loss(self, model: nn.Module, threat: Threat, num_graphs: int) -> Loss:
-        return CertifiedLoss(model, threat, self.clean_share, self.flips, self.bounded)
+        return CertifiedLoss(model, threat, self.clean_share, self.flips, self.bounded, self.sampled_flips)
 
 
 @register_defense

@@ -53,7 +53,7 @@ class VotingClassifier(Wrapper):
         return votes.view(len(graphs), self.subgraphs, -1).sum(1)
 
     def prove_margins(self, graphs: Graphs, eps: float, budget: int, verify: Verify) -> Tensor:
-        copies, scores = self._ballots(graphs)
+        copies, scores = self._ballots(graphs.without_attributes())
         cast = scores.argmax(1)
         firm = verify(self.base, copies.with_y(cast), eps, 0) > 0
         firm_votes = (F.one_hot(cast, scores.size(1)) * firm[:, None]).view(len(graphs), self.subgraphs, -1).sum(1)
@@ -85,4 +85,4 @@ class Voting(Certified):
         def on_subgraphs(batch: Graphs, strength: float) -> Tensor:
             return loss.on(model.subgraph(batch, torch.randint_like(batch.y, model.subgraphs)), strength)
 
-        self.descend(model.parameters(), on_subgraphs, graphs, progress)
+        self.descend(model.parameters(), on_subgraphs, graphs.without_attributes(), progress)

@@ -4,6 +4,7 @@ import json
 import os
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -37,6 +38,7 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
     with open(path, "rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"
     metadata: dict[str, str] = {}
+    tensors: Any
     try:
         if is_safetensors:
             with safe_open(path, "pt") as stored:

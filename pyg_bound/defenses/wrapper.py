@@ -13,7 +13,10 @@ from pyg_bound.verification.own_proof import Verify
 
 
 class Wrapper(nn.Module):
-    """Takes a ``Data`` or ``(x, edge_index, batch)``, and calls ``base`` in whichever way that expects."""
+    """Takes a ``Data`` or ``(x, edge_index, batch)``, and calls ``base`` in whichever way that expects.
+
+    The base sees the features and the edges, and no other attribute.
+    """
 
     enumerable = True
 

@@ -12,7 +12,7 @@ from pyg_bound.program.pattern import Pattern
 from pyg_bound.program.program import Program, as_logits
 from pyg_bound.program.reach import NOTHING, Reach
 from pyg_bound.program.segments import expand, segment_sum, take
-from pyg_bound.program.wiring import Degree, Wiring, degree_factor
+from pyg_bound.program.wiring import Wiring, degree_factor
 
 #: The most numbers that the values under all single flips could need.
 _MAX_TABLES = 2**28
@@ -98,7 +98,7 @@ class _Batch:
                 first_new,
             )
         self._tables: dict[int, Tensor] = {}
-        self._factors: dict[tuple[Degree, ...], Tensor] = {}
+        self._factors: dict[Wiring, list[Tensor]] = {}
 
     def table(self, index: int, new: Tensor) -> Tensor:
         composer = self.composer
@@ -110,15 +110,15 @@ class _Batch:
         self._tables[index][first_new : first_new + len(new)] = new
         return self._tables[index][: first_new + len(new)]
 
-    def factor(self, factors: tuple[Degree, ...]) -> Tensor:
-        """At ``(gain + depth) · nodes + node``."""
-        if factors not in self._factors:
+    def factors(self, wiring: Wiring) -> list[Tensor]:
+        """The source's and the target's, at ``(gain + depth) · nodes + node``."""
+        if wiring not in self._factors:
             graph = self.composer.graph
-            degrees = graph.degree + torch.arange(-self.depth, self.depth + 1, device=graph.device)[:, None]
-            self._factors[factors] = degree_factor(
-                factors, graph, degrees.clamp(min=0).to(self.composer.program.dtype)
-            ).flatten()
-        return self._factors[factors]
+            gains = torch.arange(-self.depth, self.depth + 1, device=graph.device)
+            degrees = wiring.degrees_after(graph, gains, self.composer.program.dtype)
+            ends = (wiring.source, wiring.target_factors)
+            self._factors[wiring] = [degree_factor(end, graph, degrees).flatten() for end in ends]
+        return self._factors[wiring]
 
 
 class _Chunk:
@@ -189,8 +189,8 @@ class _Chunk:
         flip_row, sign = take(flip_row, used), take(composer.signs, take((near * size + far).view(-1), used))
         all_places = torch.cat([sender_places, take((far + origin).view(-1), used)])
         table, source = self._read(op.inputs[0], all_places, torch.cat([senders, take(far.view(-1), used)]))
-        weight = take(self.batch.factor(wiring.source), take(self.degree_slots, all_places))
-        scale, count = take(self.batch.factor(wiring.target_factors), take(self.degree_slots, places)), len(senders)
+        weight = take(self.batch.factors(wiring)[0], take(self.degree_slots, all_places))
+        scale, count = take(self.batch.factors(wiring)[1], take(self.degree_slots, places)), len(senders)
         result = Pattern(boundaries, source[:count], weight[:count] * take(scale, row), len(table)) @ table
         flipped = take(table, source[count:]).mul_((weight[count:] * sign * take(scale, flip_row))[:, None])
         return result.index_add_(0, flip_row, flipped)

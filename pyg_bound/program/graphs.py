@@ -110,10 +110,15 @@ class Graphs:
         return torch.searchsorted(self.edge_keys, keys, right=True) > torch.searchsorted(self.edge_keys, keys)
 
     @property
-    def is_simple(self) -> bool:
-        """Undirected, and without repeated edges."""
+    def is_simple(self) -> Tensor:
+        """Whether each graph is undirected and without repeated edges."""
         keys, size = self.edge_keys, self.num_nodes
-        return bool(keys.diff().all()) and bool(self.has_edge(keys % size, keys // size).all())
+        faulty = ~self.has_edge(keys % size, keys // size)
+        faulty[1:] |= keys.diff() == 0
+        return torch.bincount(take(self.batch, keys[faulty] // size), minlength=len(self)) == 0
+
+    def without_attributes(self) -> "Graphs":
+        return replace(self, node_attrs={}, edge_attrs={}, graph_attrs={}, withheld=())
 
     def with_x(self, x: Tensor | None) -> "Graphs":
         return replace(self, x=x)

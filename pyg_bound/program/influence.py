@@ -101,9 +101,8 @@ def flip_costs(wiring: Wiring, graphs: Graphs, coefficient: Interval, values: In
         values: ``[nodes, width]``.
     """
     dtype = values.lower.dtype
-    budget = min(budget, int(graphs.sizes.max()))
     steps = torch.arange(-budget, budget + 1, device=graphs.device)
-    degrees = (graphs.degree + steps[:, None]).clamp(min=0).minimum(take(graphs.sizes, graphs.batch) - 1).to(dtype)
+    degrees = wiring.degrees_after(graphs, steps, dtype)
     # Row `budget + t` holds the factors of a node that gains t neighbours.
     target, source = (degree_factor(factors, graphs, degrees) for factors in (wiring.target_factors, wiring.source))
     target_change, source_change = target - target[budget], source - source[budget]

@@ -52,7 +52,8 @@ class Interval:
     def positive_share(self) -> Tensor:
         """The share that lies above zero, which is the slope of ReLU's chord."""
         above = self.upper.relu()
-        return above / (above + self.below_zero).clamp_(min=torch.finfo(above.dtype).tiny)
+        # The mean of the two parts, since their sum could overflow.
+        return (above / torch.lerp(above, self.below_zero, 0.5).clamp_(min=torch.finfo(above.dtype).tiny)).mul_(0.5)
 
     def map(self, increasing: Callable[[Tensor], Tensor]) -> "Interval":
         lower = increasing(self.lower)

@@ -152,6 +152,15 @@ class Wiring:
         ends = [(replace(f.edges, reverse=False), f.power, f.shift) for f in self.source + self.target_factors]
         return len(self.source) == 1 and ends == [(replace(self.edges, reverse=False), -0.5, 0.0)] * 2
 
+    def degrees_after(self, graphs: Graphs, gains: Tensor, dtype: torch.dtype) -> Tensor:
+        """``[gains, nodes]``: the degrees at which to take the factors of nodes that gain so many neighbours.
+
+        A node without entries is given degree 1. Its factor multiplies nothing, and the true one can be
+        so large that terms which should cancel would not.
+        """
+        degrees = (graphs.degree + gains[:, None]).minimum(take(graphs.sizes, graphs.batch) - 1)
+        return degrees.maximum((self.edges.loops(graphs) == 0).long()).to(dtype)
+
     def pattern(self, graphs: Graphs, dtype: torch.dtype) -> Pattern:
         return graphs.cached((self, dtype), lambda: self._pattern(graphs, dtype))
 

@@ -97,6 +97,8 @@ def _tune(bound: TunableBound, known: Tensor, threshold: float, steps: int) -> T
         with torch.enable_grad():
             leaves = [parameter.requires_grad_() for parameter in parameters.values()]
             found = bound()
+            if not found.requires_grad:  # Every activation lies behind a box or a median.
+                return torch.maximum(best, proved(found)).amin(1)
             gradients = torch.autograd.grad(found.sum(), leaves, materialize_grads=True)
         # A proved graph keeps its bound, which would otherwise depend on how long its batch-mates take.
         best = torch.maximum(best, proved(found.detach())).where(undecided, best)

@@ -23,7 +23,7 @@ _PARTS: WeakKeyDictionary[nn.Module, dict[Threat, Subject]] = WeakKeyDictionary(
 
 def clear_of_rounding(bounds: Tensor, logits: Tensor) -> Tensor:
     """Reads a bound as 0 if float64 rounding alone could have made it positive."""
-    return proved(bounds).where(bounds > 1e-12 * logits.abs().amax(1), proved(bounds).clamp(max=0))
+    return proved(bounds).where(bounds > 1e-10 * (1 + logits.abs().amax(1)), proved(bounds).clamp(max=0))
 
 
 class Verifier:

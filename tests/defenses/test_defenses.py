@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from torch_geometric.data import Batch, Data
-from torch_geometric.nn import GCNConv
+from torch_geometric.nn import GCNConv, SimpleConv, global_add_pool
 
 from pyg_bound import BoundHook, Threat
 from pyg_bound.defenses import (
@@ -24,7 +24,7 @@ from pyg_bound.defenses.self_certified import SelfCertified
 from pyg_bound.defenses.voting import VotingClassifier
 from pyg_bound.intake import read_graphs
 from tests.support.graphs import build, labelled_by, margin, pgd, random_graph, rewirings, undirected
-from tests.support.zoo import Net
+from tests.support.zoo import Custom, Net
 
 THREATS = [Threat(0.05), Threat(flips=1), Threat(0.05, 2), Threat(0.05, "any")]
 
@@ -177,3 +177,24 @@ def test_self_certification_forgets_what_the_model_had_learnt():
     assert first.self_certificate == second.self_certificate
     with pytest.raises(ValueError, match=r"no reset_parameters\(\) sets square"):
         defend("self-certified", paths(8), Threat(0.1), build("residual").float())
+
+
+@pytest.mark.parametrize("wrap", [lambda base: VotingClassifier(base, 3), JaccardFiltered])
+def test_a_wrappers_proof_is_about_the_model_that_runs(wrap):
+    """The wrapper does not pass the tiny weights on, so its proof must not lean on them."""
+
+    def step(m, d):
+        total = global_add_pool(m.conv(d.x, d.edge_index, d.edge_weight), d.batch)
+        return torch.cat([0 * total + 1, total], 1)
+
+    edges = undirected((i, j) for i in range(6) for j in range(i))
+    graph = Data(x=torch.zeros(6, 1), edge_index=edges, edge_weight=torch.full((30,), 1e-3), y=torch.tensor([0]))
+    report = report_on(wrap(Custom(step, conv=SimpleConv())), Threat(1.0), [graph], attacks=[])
+    assert (report.clean_error, report.verified_error) == (0, 1)
+
+
+def test_jaccard_proves_nothing_where_eps_could_bring_back_repeated_edges():
+    base = Custom(lambda m, d: 3 - global_add_pool(m.conv(d.x, d.edge_index), d.batch).sum(1), conv=SimpleConv())
+    graphs = [Data(x=torch.eye(2), edge_index=undirected([(0, 1)] * k), y=torch.tensor([1])) for k in (1, 3)]
+    certified = report_on(JaccardFiltered(base), Threat(0.01), graphs, attacks=[]).certified_margin
+    assert (certified > 0).tolist() == [True, False]

@@ -138,6 +138,17 @@ def by_hand(f, k):
     return Custom(step, lin=nn.Linear(f, W), head=nn.Linear(W, k))
 
 
+def guarded_mean(f, k):
+    """An isolated node's factor is 1e16, which multiplies nothing."""
+
+    def step(m, d):
+        total = m.gather(m.lin(d.x), d.edge_index)
+        mean = total / (degree(d.edge_index[1], d.x.size(0), d.x.dtype) + 1e-16).view(-1, 1)
+        return m.head(gnn.global_add_pool(mean, d.batch))
+
+    return Custom(step, lin=nn.Linear(f, W), gather=gnn.SimpleConv(), head=nn.Linear(W, k))
+
+
 def sequential(f, k):
     steps = [(gnn.GCNConv(f, W), "x, edge_index -> x"), nn.ReLU(inplace=True), nn.Dropout(), nn.Identity()]
     steps += [(gnn.MeanAggregation(), "x, batch -> x"), gnn.Linear(W, k), nn.Softmax(dim=1)]
@@ -173,6 +184,12 @@ ZOO = {
     "affine": two(AffineConv, aggr="mean"),
     "affine-normalised": two(AffineConv, normalise=True, flow="target_to_source"),
     "edge-values": lambda f, k: Net([gnn.EdgeConv(mlp(2 * f, W))], k),
+    "guarded-mean": guarded_mean,
+    "linear-last": lambda f, k: Custom(
+        lambda m, d: gnn.global_mean_pool(m.b(m.a(d.x, d.edge_index).relu(), d.edge_index), d.batch),
+        a=gnn.GCNConv(f, W),
+        b=gnn.GCNConv(W, k),
+    ),
     "residual": residual,
     "by-hand": by_hand,
     "sequential": sequential,

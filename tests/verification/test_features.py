@@ -97,3 +97,16 @@ def test_squeezing_makes_eps_harmless_only_on_binary_features(threat):
     assert (certified <= pgd(model, batch, 0.02) + 1e-12).all()
     if not threat.flips:
         assert certified[0].item() == pytest.approx(margin(model, Batch.from_data_list(batch[:1])).item(), abs=1e-12)
+
+
+def test_an_exact_tie_is_not_certified_by_rounding():
+    model = Custom(lambda m, d: gnn.global_mean_pool(m.conv(d.x, d.edge_index), d.batch), conv=gnn.GCNConv(1, 1))
+    model.conv.lin.weight.data.fill_(1), model.conv.bias.data.fill_(-1)
+    graph = Data(x=torch.ones(2, 1), edge_index=undirected([(0, 1)]), y=torch.tensor([0]))
+    assert BoundHook(model, Threat())(graph).certified_margin <= 0
+
+
+def test_a_range_that_overflows_proves_nothing():
+    model = Custom(lambda m, d: 1 - gnn.global_mean_pool(d.x.relu(), d.batch))
+    graph = Data(x=torch.zeros(1, 1), edge_index=NO_EDGES, y=torch.tensor([1]))
+    assert BoundHook(model, Threat(1e308), attacks=[])(graph).certified_margin <= 0
