@@ -11,6 +11,7 @@ from tqdm import tqdm
 from pyg_bound.bench.plugins import resolve_model
 from pyg_bound.datasets import Dataset, load_dataset
 from pyg_bound.defenses.base import defend, resolve_defense
+from pyg_bound.defenses.robust import FEATURE_KINDS
 from pyg_bound.defenses.weights import load_weights, save_weights
 from pyg_bound.hook import BoundHook
 from pyg_bound.report import Report
@@ -71,11 +72,11 @@ class Job:
 
     def training_summary(self, model: nn.Module, chosen_by_defense: bool) -> str:
         """The bounds that need no held-out graphs, from one pass of the verifier."""
-        # A defense may look at the features to choose between two architectures, which then share δ.
+        # A defense may look at the features to choose among a few architectures, which then share δ.
         settings = {
             **self.settings,
             "effort": "fast",
-            "candidates": self.settings["candidates"] * (1 + chosen_by_defense),
+            "candidates": self.settings["candidates"] * (len(FEATURE_KINDS) if chosen_by_defense else 1),
         }
         hook = BoundHook(model, self.threat, **settings, attacks=[])
         report = self._report(hook, self.training, "training")

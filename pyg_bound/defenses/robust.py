@@ -11,12 +11,18 @@ from pyg_bound.models import Certifiable, GraphClassifier
 from pyg_bound.program.graphs import Graphs
 from pyg_bound.threat import Threat
 
+#: A default architecture depends on the graphs only through which of these describes their features.
+FEATURE_KINDS = ("one-hot", "mostly binary", "other")
+#: Beyond this ε, squeezing would leave too little of the range between 0 and 1.
+_MAX_SQUEEZED_EPS = 0.4
 
-def squeeze_slack(graphs: Graphs, threat: Threat) -> float:
-    """The slack for :class:`~pyg_bound.models.Squeeze`, or 0 unless the features are in [0, 1] and mostly 0 or 1."""
+
+def feature_kind(graphs: Graphs) -> str:
     x = graphs.features
-    suits = 0 < threat.eps < 0.4 and bool(((x >= 0) & (x <= 1)).all()) and float((x == x.round()).float().mean()) > 0.5
-    return 1.1 * threat.eps if suits else 0.0
+    binary = (x == 0) | (x == 1)
+    if bool(binary.all()) and bool((x.sum(1) <= 1).all()):
+        return "one-hot"
+    return "mostly binary" if bool(((x >= 0) & (x <= 1)).all()) and float(binary.float().mean()) > 0.5 else "other"
 
 
 @register_defense
@@ -25,27 +31,35 @@ class Certified(Defense):
     """Training on the verifier's lower bound.
 
     Args:
-        width, depth, head_width: Of the default architecture. The depth is by default chosen for the threat.
+        clean_share, flips, bounded, sampled_flips: As in :class:`CertifiedLoss`.
+        width, depth, head_width, additive: Of :class:`~pyg_bound.models.Certifiable`. By default it passes
+            messages only where neither the edges nor the squeezed features can move.
         squeeze: Put :class:`~pyg_bound.models.Squeeze` in front where the features suit it.
     """
 
     name = "certified"
+    learning_rate: float = 0.007
+    batch_size: int = 64
     anneal: bool = True
+    warm_up: tuple[float, float] = (0.7, 0.85)
     clean_share: float = 0.1
     flips: str = "relaxed"
     bounded: bool = False
     sampled_flips: float = 0.0
-    width: int = 32
+    width: int | None = None
     depth: int | None = None
     head_width: int = 128
     additive: bool = False
     squeeze: bool = True
 
     def architecture(self, graphs: Graphs, classes: int, threat: Threat) -> nn.Module:
-        slack = squeeze_slack(graphs, threat) if self.squeeze else 0.0
-        return Certifiable(
-            graphs.features.size(1), classes, self.width, self.depth or 0, self.head_width, slack, self.additive
-        )
+        kind = feature_kind(graphs)
+        slack = 1.1 * threat.eps if self.squeeze and kind != "other" and threat.eps < _MAX_SQUEEZED_EPS else 0.0
+        unmoved = not threat.flips and (not threat.eps or (slack > 0 and kind == "one-hot"))
+        depth = 3 * unmoved if self.depth is None else self.depth
+        # On one-hot rows a node-wise layer computes nothing that the counts do not hold.
+        width = (32 if depth else 0 if kind == "one-hot" else 64) if self.width is None else self.width
+        return Certifiable(graphs.features.size(1), classes, width, depth, self.head_width, slack, self.additive)
 
     def loss(self, model: nn.Module, threat: Threat, num_graphs: int) -> Loss:
         return CertifiedLoss(model, threat, self.clean_share, self.flips, self.bounded, self.sampled_flips)

@@ -11,7 +11,7 @@ from pyg_bound.bounds.self_certified import Draw, self_certified_bound
 from pyg_bound.defenses.base import register_defense
 from pyg_bound.defenses.live import LiveModel
 from pyg_bound.defenses.losses import cross_entropy, softened_error
-from pyg_bound.defenses.robust import Certified
+from pyg_bound.defenses.robust import FEATURE_KINDS, Certified
 from pyg_bound.digests import sample_digest, weights_digest
 from pyg_bound.lowering.snapshot import all_tensors
 from pyg_bound.program.graphs import Graphs
@@ -21,8 +21,6 @@ from pyg_bound.verification.differentiable import training_bounds
 
 #: The priors' widths. With the random start as their mean, they are fixed before any graph is seen.
 PRIOR_SCALES = tuple(2 ** (k / 2) for k in range(-14, 2))
-#: The default architecture looks at the features to choose between squeezing them and not.
-_ARCHITECTURES = 2
 _DELTA = 0.05
 
 
@@ -98,11 +96,15 @@ class SelfCertified(Certified):
     """
 
     name = "self-certified"
-    width: int = 4
+    epochs: int = 60
+    learning_rate: float = 0.01
+    batch_size: int = 128
+    warm_up: tuple[float, float] = (0.0, 0.3)
+    width: int | None = 0
     depth: int | None = 0
     head_width: int = 0
-    draws: int = 64
-    covariance: str = "learned"
+    draws: int = 32
+    covariance: str = "jacobian"
 
     def fit(self, model: nn.Module, graphs: Graphs, threat: Threat, progress: bool) -> None:
         if self.covariance not in ("learned", "jacobian"):
@@ -110,7 +112,7 @@ class SelfCertified(Certified):
         # In eval mode BatchNorm keeps its fresh statistics, which the graphs must not influence.
         _restart(model.eval())
         gaussian = _Gaussian(model, LiveModel(model, threat), graphs)
-        choices = len(PRIOR_SCALES) * _ARCHITECTURES * self.draws
+        choices = len(PRIOR_SCALES) * len(FEATURE_KINDS) * self.draws
         fixed_nats = math.log(2 * math.sqrt(len(graphs)) * choices / _DELTA)
 
         def objective(batch: Graphs, strength: float) -> Tensor:

@@ -86,9 +86,8 @@ def test_the_losses_work_in_a_users_loop_and_are_ordered(name, threat):
     clean, attacked, certified = (loss(batch) for loss in losses)
     assert clean.item() == pytest.approx(torch.nn.functional.softplus(-margin(model, batch)).mean().item(), rel=1e-4)
     assert clean < attacked <= certified + 1e-5
-    optimiser = torch.optim.Adam(model.parameters(), 0.01)
     for loss in (losses[2], SpectralLoss(model, threat, 100)):
-        start = loss(batch).item()
+        start, optimiser = loss(batch).item(), torch.optim.Adam(model.parameters(), 0.003)
         for _ in range(4):
             optimiser.zero_grad()
             loss(batch).backward()
@@ -127,7 +126,7 @@ def test_the_spectral_penalty_lowers_the_bound():
 def test_own_proofs_hold_on_random_models(wrap, flips, eps):
     threat, certified = Threat(eps, flips), []
     for seed in range(4):
-        model = wrap(build("gcn-unnormalised", seed=seed))
+        model = wrap(build(("gcn-unnormalised", "sage")[seed % 2], seed=seed))
         graphs = labelled_by(model, [random_graph(5, seed + 9 * k, discrete=k % 2) for k in range(4)]).to_data_list()
         certified.append(report_on(model, threat, graphs, attacks=[]).certified_margin)
         assert (certified[-1] <= true_margins(model, graphs, threat) + 1e-9).all()
@@ -161,7 +160,7 @@ def test_a_self_certificate_holds_only_for_its_own_weights_graphs_and_threat(cov
     model = load_weights(defend(recipe, graphs, threat, train=False, seed=1), tmp_path / "weights")
     report = report_on(model, threat, graphs[::-1], candidates=2)
     bound, draw = report.bounds["self-certified"], model.self_certificate
-    assert bound.terms["nats"] == pytest.approx(draw.log_ratio + math.log(2 * 200**0.5 * 3 * 16 * 2 / 0.025))
+    assert bound.terms["nats"] == pytest.approx(draw.log_ratio + math.log(2 * 200**0.5 * 3 * 16 * 3 / 0.025))
     assert report.bound == bound.value < 0.4
     assert "self-certified" not in report_on(model, threat, graphs[1:]).bounds
     assert "self-certified" not in report_on(model, replace(threat, eps=0.04), graphs).bounds
