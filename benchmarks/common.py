@@ -86,11 +86,11 @@ def measure(
 ) -> dict[str, Any]:
     """The errors, and the time of ``update`` and ``compute`` after the first lowering."""
     hook = BoundHook(model, threat, held_out=True, example=batches[0], **settings)
-    reports = []
+    reports, forward = [], forward_seconds(model, batches)
     elapsed = seconds(lambda: reports.append(evaluate(hook, batches)), repeats)
     report = reports[-1]
     errors = {name: getattr(report, f"{name}_error") for name in ("clean", "attacked", "verified")}
-    passes = round(elapsed / forward_seconds(model, batches))
+    passes = round(elapsed / min(forward, forward_seconds(model, batches)))
     return {
         **errors,
         "holdout": report.bound,

@@ -55,6 +55,7 @@ COMPARISONS = [
         "certified, depth 1, worst flips",
         Certified(depth=1, flips="worst", bounded=True, sampled_flips=2, clean_share=0.2, weight_decay=0.1),
     ),
+    Row("Mutagenicity", Threat(flips=3), "certified, smoothing 0.06", Certified(smoothing=0.06, warm_up=(0.85, 0.9))),
     Row("Mutagenicity", Threat(flips=3), "voting", Voting()),
 ]
 

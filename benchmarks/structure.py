@@ -12,17 +12,23 @@ from torch_geometric.utils import remove_self_loops, to_undirected
 
 from benchmarks.common import batches, evaluate, measure, options, print_table, split, trained
 from pyg_bound import BoundHook, Threat
-from pyg_bound.defenses import defend
-from pyg_bound.defenses.robust import Certified
+from pyg_bound.defenses import Defense, defend
 from pyg_bound.models import MPGNN, GraphClassifier
 
 
 def any_adjacency(root: str | None) -> dict[str, Any]:
-    """The paper's model under the paper's threat. Certified training is what makes its W blocks small."""
+    """The paper's model with any adjacency. The blocks on its message path stay fixed, with W small."""
     train, test = split("PROTEINS", root)
-    threat = Threat(eps=0.02, flips="any")
-    recipe = Certified(epochs=100, learning_rate=0.02, warm_up=(0.2, 0.5))
-    model = defend(recipe, train.graphs, threat, lambda: MPGNN(train.num_features, 32, train.num_classes, 3))
+    threat = Threat(flips="any")
+
+    def build() -> MPGNN:
+        model = MPGNN(train.num_features, 32, train.num_classes, 3)
+        model.U[0].requires_grad_(False)
+        weight = model.W[0].lin.weight.requires_grad_(False)
+        weight *= 0.01 / torch.linalg.matrix_norm(weight, 2)
+        return model
+
+    model = defend(Defense(learning_rate=0.03, anneal=True), train.graphs, threat, build)
     hook = BoundHook(model, threat, held_out=True)
     report = evaluate(hook, batches(test))
     errors = {name: getattr(report, f"{name}_error") for name in ("majority", "clean", "attacked", "verified")}

@@ -133,7 +133,8 @@ class StructureBlind(_Preprocessing):
         return Certifiable(graphs.features.size(1), classes, depth=0)
 
     def wrap(self, model: nn.Module, threat: Threat) -> nn.Module:
-        return model if isinstance(model, Certifiable) and not model.convs else WithoutEdges(model)
+        is_blind = isinstance(model, Certifiable) and not model.convs and not model.smoothing
+        return model if is_blind else WithoutEdges(model)
 
 
 @register_defense

@@ -32,7 +32,7 @@ class Certified(Defense):
 
     Args:
         clean_share, flips, bounded, sampled_flips: As in :class:`CertifiedLoss`.
-        width, depth, head_width, additive: Of :class:`~pyg_bound.models.Certifiable`. By default it passes
+        width, depth, head_width, additive, smoothing: Of :class:`~pyg_bound.models.Certifiable`. By default it passes
             messages only where neither the edges nor the squeezed features can move.
         squeeze: Put :class:`~pyg_bound.models.Squeeze` in front where the features suit it.
     """
@@ -50,6 +50,7 @@ class Certified(Defense):
     depth: int | None = None
     head_width: int = 128
     additive: bool = False
+    smoothing: float = 0.0
     squeeze: bool = True
 
     def architecture(self, graphs: Graphs, classes: int, threat: Threat) -> nn.Module:
@@ -59,7 +60,8 @@ class Certified(Defense):
         depth = 3 * unmoved if self.depth is None else self.depth
         # On one-hot rows a node-wise layer computes nothing that the counts do not hold.
         width = (32 if depth else 0 if kind == "one-hot" else 64) if self.width is None else self.width
-        return Certifiable(graphs.features.size(1), classes, width, depth, self.head_width, slack, self.additive)
+        shape = (width, depth, self.head_width, slack, self.additive, self.smoothing)
+        return Certifiable(graphs.features.size(1), classes, *shape)
 
     def loss(self, model: nn.Module, threat: Threat, num_graphs: int) -> Loss:
         return CertifiedLoss(model, threat, self.clean_share, self.flips, self.bounded, self.sampled_flips)

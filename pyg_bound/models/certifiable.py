@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
-from torch_geometric.nn import GraphConv, global_add_pool, global_mean_pool
+from torch_geometric.nn import GraphConv, SimpleConv, global_add_pool, global_mean_pool
 
 #: Sums over nodes are divided by this, to keep them near the size of means.
 _TYPICAL_COUNT = 10
@@ -34,10 +34,11 @@ class Certifiable(nn.Module):
 
     Args:
         width: Of the layers on nodes. With 0 there are none.
-        depth: Message-passing layers. With 0 it has one node-wise layer and never reads the edges.
+        depth: Message-passing layers. With 0 it has one node-wise layer in their place.
         head_width: The MLP's hidden width. With 0 the head is linear.
         slack: If not 0, the features first pass through :class:`Squeeze`.
         additive: The layers' sums bypass the MLP, so that no flip's effect is amplified after pooling.
+        smoothing: Each node first adds this multiple of its neighbours' features, as in GIN with a large epsilon.
     """
 
     def __init__(
@@ -49,9 +50,11 @@ class Certifiable(nn.Module):
         head_width: int = 128,
         slack: float = 0.0,
         additive: bool = False,
+        smoothing: float = 0.0,
     ) -> None:
         super().__init__()
         self.squeeze = Squeeze(slack) if slack else nn.Identity()
+        self.smoothing, self.neighbours = smoothing, SimpleConv() if smoothing else None
         self.convs = nn.ModuleList(GraphConv(*sides) for sides in pairwise([in_channels, *[width] * depth]))
         self.nodewise = nn.Linear(in_channels, width) if width and not depth else None
         learned = max(1, depth) * width
@@ -62,6 +65,8 @@ class Certifiable(nn.Module):
 
     def forward(self, x: Tensor, edge_index: Tensor, batch: Tensor | None = None) -> Tensor:
         values = [self.squeeze(x)]
+        if self.neighbours is not None:
+            values[0] = values[0] + self.smoothing * self.neighbours(values[0], edge_index)
         for conv in self.convs:
             values.append(conv(values[-1], edge_index).relu())
         if self.nodewise is not None:

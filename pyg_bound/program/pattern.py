@@ -10,6 +10,10 @@ from torch import Tensor
 
 from pyg_bound.program.segments import offsets, segment_sum, take
 
+# torch calls its CSR layout a beta once in each process, which is not the user's concern.
+with warnings.catch_warnings(action="ignore"):
+    torch.zeros(1, 1).to_sparse_csr()
+
 
 @dataclass(frozen=True, eq=False)
 class Pattern:
@@ -52,10 +56,8 @@ class Pattern:
 
     @cached_property
     def matrix(self) -> Tensor:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-            shape = (self.num_targets, self.num_sources)
-            return torch.sparse_csr_tensor(self.boundaries, self.source, self.weight, shape, check_invariants=False)
+        shape = (self.num_targets, self.num_sources)
+        return torch.sparse_csr_tensor(self.boundaries, self.source, self.weight, shape, check_invariants=False)
 
     def __matmul__(self, values: Tensor) -> Tensor:
         flat = values.flatten(1) if values.dim() > 1 else values[:, None]

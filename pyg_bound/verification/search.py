@@ -15,10 +15,10 @@ from pyg_bound.verification.twins import is_canonical
 
 #: Pairs in the graphs of one block of branches, and children that are settled together.
 _BLOCK_PAIRS = 2**19
-#: One in this many sets is extended first, to learn whether relaxing pays and whether the work will suffice.
-_SAMPLE = 24
+#: About this many sets are extended first, to learn whether relaxing pays and whether the work will suffice.
+_SAMPLE = 12
 #: A search whose pace would take this many times its allowance is given up at once.
-_HOPELESS = 1.5
+_HOPELESS = 1.2
 
 
 class Leaves(Protocol):
@@ -136,7 +136,8 @@ class FlipSearch:
         """Extends the sets of one graph: a small sample first, then blocks that each span the whole list."""
         remaining, size = self.budget - flips.size(1), int(self.graphs.sizes[graph])
         position = torch.arange(len(flips), device=flips.device)
-        sampled = (position % _SAMPLE == _SAMPLE // 2) & (len(flips) * size**2 > _BLOCK_PAIRS // 8)
+        stride = max(2, len(flips) // _SAMPLE)
+        sampled = (position % stride == stride // 2) & (len(flips) * size**2 > _BLOCK_PAIRS // 8)
         sample, rest = position[sampled], position[~sampled]
         count = min(len(rest), -(-len(rest) * size**2 // _BLOCK_PAIRS))
         spent, done = float(self.work[graph]), 0
