@@ -59,7 +59,7 @@ def check(
         Path | None, Option(envvar="PYG_BOUND_DATA", help="A folder of NAME/raw/. Without it, TU sets are downloaded.")
     ] = None,
     allow_code: Annotated[
-        bool, Option("--allow-code", help="Import the modules that entries name. Only for entries that you trust.")
+        bool, Option("--allow-code", help="Import what entries name, and lift the cost limits. Only if trusted.")
     ] = False,
 ) -> None:
     """Validate entries. The exit status is 1 if any fails."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from pyg_bound.bench.leaderboard.consistency import board_faults, entry_faults
+from pyg_bound.bench.leaderboard.consistency import board_faults, change_faults, entry_faults, ranking_faults
 from pyg_bound.bench.leaderboard.entry import Entry
 from pyg_bound.bench.leaderboard.folder import Folder, baseline, read_entries
 
@@ -37,6 +37,7 @@ def check(
             and an entry is retrained if its mark is new.
     """
     folder = Folder(root)
+    folder.require_no_links()
     if not files and not folder.entry_files():
         raise ValueError(f"{root / 'entries'} holds no entries. `pyg-bound submit RUN_DIR` makes them.")
     if against is not None and not against.is_dir():
@@ -52,11 +53,16 @@ def check(
     trusted = None if against is None else Folder(against)
     known = [] if trusted is None else list(read_entries(trusted.entry_files())[0].values())
     digests = {entry.digest for entry in known}
+    faults += change_faults(known, [*stored.values(), *chosen.values()])
 
     def newly_marked(entry: Entry) -> bool:
-        return trusted is not None and folder.is_retrained(entry) and not trusted.is_retrained(entry)
+        if trusted is None or not folder.is_retrained(entry):
+            return False
+        # A mark that came before its entry was never checked.
+        return not (entry.digest in digests and trusted.is_retrained(entry))
 
     faults += [f"{path}: {fault}" for path, entry in chosen.items() for fault in entry_faults(entry, folder)]
+    faults = faults or list(ranking_faults(chosen.values(), everything))
     chosen = {path: entry for path, entry in chosen.items() if entry.digest not in digests or newly_marked(entry)}
     work = {path: entry for path, entry in chosen.items() if rerun or retrain or newly_marked(entry)}
     if faults or not work:

@@ -1,12 +1,13 @@
 """What can be checked without data: each entry against itself, and against the rest of its board."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from pyg_bound.bench.leaderboard.certificates import PROVED, PUBLISHED, recomputed
-from pyg_bound.bench.leaderboard.entry import MAX_ENTRY_BYTES, Entry, SeedResult
+from pyg_bound.bench.leaderboard.entry import MAX_ENTRY_BYTES, BoardKey, Entry, SeedResult
 from pyg_bound.bench.leaderboard.folder import Folder, baseline, by_board
+from pyg_bound.bench.leaderboard.ranking import entry_figures
 from pyg_bound.bench.records import Cell
 
 BASELINES = ("majority", "structure-blind")
@@ -94,7 +95,10 @@ def _protocol(entry: Entry) -> dict[str, Any]:
 
 def board_faults(entries: Sequence[Entry]) -> Iterator[str]:
     first_boards: dict[str, Entry] = {}
+    titles: dict[str, BoardKey] = {}
     for board, members in by_board(entries).items():
+        if (twin := titles.setdefault(str(board), board)) != board:
+            yield f"{board}: the boards {twin.slug} and {board.slug} would show under this one title"
         for name in BASELINES:
             if baseline(members, board, name) is None:
                 yield f"{board}: every board needs the baseline {name!r}, and this one has none"
@@ -111,6 +115,26 @@ def board_faults(entries: Sequence[Entry]) -> Iterator[str]:
                     yield f"{entry}: two entries have this label"
                 elif _recipe(other) == _recipe(entry):
                     yield f"{entry}: it is a duplicate of {other.cell.label!r}, with the same settings and weights"
+
+
+def change_faults(known: Sequence[Entry], entries: Sequence[Entry]) -> Iterator[str]:
+    """Dropping rivals, or moving a whole board to a luckier split, would improve ranks and certificates."""
+    now = {entry.key: entry for entry in entries}
+    for old in known:
+        if (new := now.get(old.key)) is None:
+            yield f"{old}: the trusted leaderboard has this entry, and it was removed"
+        elif changed := [key for key, value in _protocol(old).items() if _protocol(new)[key] != value]:
+            yield f"{old}: it differs from the trusted leaderboard in {', '.join(changed)}"
+
+
+def ranking_faults(chosen: Iterable[Entry], entries: Sequence[Entry]) -> Iterator[str]:
+    """Terms that work for one candidate can overflow for a whole board, and would stop everyone's build."""
+    boards = by_board(entries)
+    for entry in chosen:
+        try:
+            entry_figures(entry, sum(len(member.results) for member in boards[entry.board]))
+        except (ValueError, ArithmeticError) as error:
+            yield f"{entry}: its bounds are too extreme to rank ({type(error).__name__})"
 
 
 def _recipe(entry: Entry) -> tuple[Any, ...]:

@@ -23,6 +23,13 @@ class Folder:
     def entry_files(self) -> list[Path]:
         return sorted((self.root / "entries").glob("[!.]*"))
 
+    def require_no_links(self) -> None:
+        """A submitted link could send a write elsewhere, or show the check other files than it shows the build."""
+        for name in ("entries", "weights", "retrained", "tables", "site", "schema"):
+            for path in (self.root / name, *(self.root / name).glob("*")):
+                if path.is_symlink():
+                    raise ValueError(f"{path} is a symbolic link, and a leaderboard holds only plain files")
+
     def weights_path(self, sha256: str) -> Path:
         return self.root / "weights" / f"{sha256}.safetensors"
 
@@ -30,6 +37,9 @@ class Folder:
         content = read_limited(path := self.weights_path(sha256), MAX_WEIGHTS_BYTES)
         if hashlib.sha256(content).hexdigest() != sha256:
             raise ValueError(f"{path} does not have the SHA-256 in its name: the weights were swapped or damaged")
+        # load_weights knows the format by this byte, and takes any other file for a pickle.
+        if content[8:9] != b"{":
+            raise ValueError(f"{path} is not a safetensors file: its header does not start with a brace")
         try:
             safetensors.deserialize(content)
         except safetensors.SafetensorError as error:

@@ -94,7 +94,7 @@ def _numbers(result: SeedResult, delta: float, candidates: int) -> dict[str, flo
     }
 
 
-def _figures(entry: Entry, candidates: int) -> dict[str, Figure]:
+def entry_figures(entry: Entry, candidates: int) -> dict[str, Figure]:
     seeds = [_numbers(result, entry.cell.delta, candidates) for result in entry.results]
     figures = {}
     for name in seeds[0]:
@@ -112,7 +112,7 @@ def rank_board(entries: Sequence[Entry], is_retrained: Callable[[Entry], bool]) 
     key, candidates = entries[0].board, sum(len(entry.results) for entry in entries)
     if (majority := baseline(entries, key)) is None:
         raise ValueError(f"{key} cannot be ranked without the baseline 'majority'")
-    figures = {entry.cell.label: _figures(entry, candidates) for entry in entries}
+    figures = {entry.cell.label: entry_figures(entry, candidates) for entry in entries}
     # A constant is perfectly tight, and so is a model that attacks always break.
     limit = _mean_attacked(majority) - _ROUNDING
     useful = {label: found for label, found in figures.items() if found["attacked"].mean < limit}

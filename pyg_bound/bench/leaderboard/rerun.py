@@ -1,7 +1,7 @@
 """Attacks, verifies and retrains an entry's models again, and compares what it finds with the claims."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,15 @@ from pyg_bound.bench.leaderboard.folder import Folder
 from pyg_bound.bench.plugins import resolve_dataset
 from pyg_bound.bench.records import Cell, Measurements
 from pyg_bound.datasets import Dataset
+from pyg_bound.effort import Effort
 
 #: Two honest lists of attacks each miss a few graphs that the other breaks.
 BASIC_ALLOWANCE = 0.02
 #: The terms that a bound grows with. Its value alone would let them be traded against each other.
 _COSTS = ("verified_error", "margin_error", "nats", "tail", "log_ratio", "choices", "kl", "cover")
+#: The most that a stranger's entry may ask for. A model is built before its weights can show that it is too large.
+_LIMITS = {"width": 1024, "head_width": 4096, "depth": 16, "subgraphs": 128, "draws": 1024, "epochs": 1000}
+_LIMITS |= {"flips": 32, "attacks": 32, **asdict(Effort.resolve("thorough"))}
 
 
 @dataclass
@@ -29,6 +33,10 @@ class Rerunner:
 
     def faults(self, entry: Entry, reference: Cell, retrain: bool) -> list[str]:
         """``reference`` holds the board's attacks and effort."""
+        if not self.allow_code and (excess := [*_excesses(entry.cell, "its"), *_excesses(reference, "its board's")]):
+            return [f"{excess[0]}. If you trust it, pass --allow-code."]
+        # The marks of the whole board rest on this baseline, and training it costs nothing.
+        retrain = retrain or entry.cell.defense == "majority"
         try:
             dataset, found = self._dataset(entry.cell.dataset)
             if found != entry.cell.fingerprint:
@@ -74,6 +82,15 @@ class Rerunner:
                 yield f"attacked_error is {result.attacked_error:.4f}, but {whose} attacks {changes} reach {found:.4f}"
 
 
+def _excesses(cell: Cell, whose: str) -> Iterator[str]:
+    effort = {} if isinstance(cell.effort, str) else cell.effort.model_dump()
+    lists = [("attacks", cell.attacks), ("attacks", cell.matrix.attacks)]
+    for name, value in [*cell.settings.items(), *effort.items(), ("flips", cell.threat.flips), *lists]:
+        size = len(value) if isinstance(value, list) else value
+        if name in _LIMITS and isinstance(size, int | float) and size > _LIMITS[name]:
+            yield f"{whose} {name} must be at most {_LIMITS[name]:,} to be run again, not {size:,}"
+
+
 def _other_attacks(cell: Cell, reference: Cell) -> Iterator[tuple[str, dict[str, Any], float]]:
     """An entry names its own attacks and a new board names the board's, so neither list is taken on trust."""
     # Effort bears on the attacked error only under "auto", which also tries the flips that the verifier suspects.
@@ -107,7 +124,13 @@ def better_claims(claimed: SeedResult, found: Measurements) -> Iterator[str]:
         for key in (*_COSTS, "num_graphs"):
             terms = bound.terms.get(key), again.terms.get(key)
             yield from compare(f"the {name} bound's term {key}", *terms, exact=key == "num_graphs")
+    # An attack that could not run flatters the model, so its failures may not be hidden.
+    for name, reasons in found.failures.items():
+        counts = sum(claimed.failures.get(name, {}).values()), sum(reasons.values())
+        yield from compare(f"the number of failures of {name}", *counts)
     for name, alone in claimed.attack_matrix.items():
+        counts = sum(alone.failures.values()), sum(found.attack_matrix[name].failures.values())
+        yield from compare(f"the number of failures of {name} alone", *counts)
         for key in ("clean_error", "attacked_error"):
             errors = getattr(alone, key), getattr(found.attack_matrix[name], key)
             yield from compare(f"the {key} of {name} alone", *errors, exact=True)

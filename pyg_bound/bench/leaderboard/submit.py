@@ -42,6 +42,7 @@ def entries_of(results: Sequence[Result]) -> list[Entry]:
 def submit(run: Path, root: Path, only: Sequence[str] = (), replace: bool = False) -> dict[Path, str]:
     """Each entry's path, and whether it was ``added``, ``replaced`` or ``unchanged``."""
     results, folder, source = read_run(run), Folder(root), Folder(run)
+    folder.require_no_links()
     labels = {result.cell.label for result in results}
     if misspelt := [label for label in only if label not in labels]:
         raise unknown_name("label", misspelt[0], labels)

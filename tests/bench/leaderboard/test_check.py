@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 from pyg_bound.bench.leaderboard.entry import read_entry, schema
-from tests.bench.leaderboard.helpers import command, edit, made_up, path_of, weights_of, write
+from tests.bench.leaderboard.helpers import baselines, command, edit, made_up, path_of, weights_of, write
 
 SCHEMA = Path(__file__).parents[3] / "leaderboards" / "schema" / "entry-v1.schema.json"
 
@@ -115,3 +115,39 @@ def test_a_named_file_is_checked_without_the_faults_of_others(invented):
 def test_an_empty_folder_is_an_error(tmp_path):
     outcome = command(tmp_path, "check")
     assert outcome.exit_code == 2 and "holds no entries" in outcome.output
+
+
+def test_weights_that_would_be_taken_for_a_pickle_fail(invented):
+    content = (8).to_bytes(8, "little") + b" {}     "
+    (invented / "weights" / f"{(sha256 := hashlib.sha256(content).hexdigest())}.safetensors").write_bytes(content)
+    edit(invented, "sharp", lambda entry: entry["results"][0].update(weights=sha256))
+    assert "not a safetensors" in failure(invented)
+
+
+@pytest.mark.parametrize("name", ["site", "retrained", "entries/.hidden"])
+def test_links_are_refused(invented, tmp_path, name):
+    (outside := tmp_path / "outside").mkdir()
+    (invented / name).symlink_to(outside)
+    for action in ("check", "build"):
+        assert "symbolic link" in command(invented, action).output
+    assert not list(outside.iterdir())
+
+
+def test_a_board_cannot_pass_for_another(invented):
+    assert "one title" in failure(write(invented, baselines(threat={"eps": 0.019999999})))
+
+
+def test_a_pull_request_cannot_drop_a_rival_or_change_a_boards_protocol(tmp_path):
+    base = write(tmp_path / "base", [*baselines(), made_up("rival", *[(1, 2, 3)] * 2)])
+    output = failure(write(tmp_path / "new", baselines(seeds=1)), "--against", base)
+    assert "was removed" in output and "trusted leaderboard in seeds" in output
+
+
+def test_what_cannot_be_ranked_fails_the_check(invented):
+    def overflow(entry):
+        terms = {"num_graphs": 800, "verified_error": 0.1, "margin_error": 0.5, "delta": 0.05}
+        for result, log in zip(entry["results"], (1.7e308, -1.7e308), strict=True):
+            result["bounds"]["paper"] = {"value": 1, "raw": None, "log10_raw": log, "proved": False, "terms": terms}
+
+    edit(invented, "sharp", overflow)
+    assert "too extreme" in failure(invented)

@@ -5,6 +5,7 @@ import json
 import shutil
 
 import pytest
+import safetensors.torch
 
 from pyg_bound.bench.cells import evaluate_cell
 from pyg_bound.bench.leaderboard.entry import read_entry
@@ -153,3 +154,42 @@ def test_submit_refuses_an_unfinished_run(toy, tmp_path, failed, cause):
     outcome = command(tmp_path / "board", "submit", run)
     assert outcome.exit_code == 2 and cause in outcome.output
     assert not (tmp_path / "board").exists()
+
+
+def test_a_mark_planted_before_its_entry_is_not_trusted(real, toy, tmp_path):
+    base = shutil.copytree(toy / "board", tmp_path / "base")
+    edit(real, "gcn", lambda entry: entry["cell"]["settings"].update(epochs=1))
+    for root in (base, real):
+        Folder(root).mark_retrained(read_entry(path_of(real, "gcn")))
+    assert "other weights" in caught(real, "--against", base, "--rerun")
+
+
+def test_a_weakened_majority_fails(real):
+    folder, entry = Folder(real), read_entry(path_of(real, "majority"))
+    logits = safetensors.torch.load(folder.weights(entry.results[0].weights))["logits"]
+    content = safetensors.torch.save({"logits": logits.roll(1)})
+    folder.weights_path(sha256 := hashlib.sha256(content).hexdigest()).write_bytes(content)
+    edit(real, "majority", lambda entry: entry["results"][0].update(weights=sha256))
+    measure_again(real, "majority")
+    assert "other weights" in caught(real, label="majority")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"defense": "certified", "model": None, "settings": {"width": 1025}},
+        {"settings": {"epochs": 1001}},
+        {"effort": {"cone_rows": 0, "slope_steps": 61, "candidates": 0}},
+        {"attacks": ["pgd"] * 33},
+    ],
+)
+def test_an_entry_cannot_ask_for_unlimited_work(real, change):
+    edit(real, "gcn", lambda entry: entry["cell"].update(change))
+    assert "must be at most" in caught(real)
+
+
+def test_an_attacks_failures_cannot_be_hidden(real):
+    claimed, found = (read_entry(path_of(real, "gcn")).results[0] for _ in range(2))
+    found.failures["pgd"] = {"no gradient": 3}
+    found.attack_matrix["deeprobust.fgsm"].failures["no gradient"] = 3
+    assert " ".join(better_claims(claimed, found)).count("number of failures") == 2
