@@ -38,3 +38,8 @@ jobs:
         run: |
           mkdir -p base/leaderboards
           pyg-bound leaderboard check --root proposed/leaderboards --against base/leaderboards --rerun
+      - name: The tables and the site follow from the entries
+        working-directory: proposed
+        run: |
+          pyg-bound leaderboard build --headline Mutagenicity_eps0.02_flips1
+          git diff --exit-code --stat leaderboards

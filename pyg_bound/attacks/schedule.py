@@ -31,9 +31,9 @@ def automatic(task: Task, any_adjacency: bool) -> Schedule:
     unproved: list[Attack] = [PGD()]
     undecided: list[Attack] = []
     if task.budget > 1 and not any_adjacency:
-        unproved.append(Beam(width=8))
+        unproved.append(Beam())
     if task.budget and not any_adjacency:
-        undecided.append(Joint() if task.eps else Beam(width=12, candidates=48))
+        undecided.append(Joint() if task.eps else Beam(width=16))
     undecided += [PGD(steps=15, restarts=2), *([SPSA()] if task.subject.program is None else [])]
     undecided += [ImageFGSM(), ImagePGD()]
     if task.subject.program is not None and not any_adjacency:

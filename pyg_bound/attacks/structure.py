@@ -34,7 +34,7 @@ class Beam(Attack):
     name = "beam"
     flips_edges = True
     width: int = 4
-    candidates: int = 32
+    candidates: int = 96
     stop_early: bool = True
 
     def scored(self, task: Task, states: Graphs, seeds: Tensor, least: int) -> Scored:

@@ -54,10 +54,10 @@ def _hash(*parts: Any) -> str:
 
 
 def _source_digest(plugin: Any) -> str:
-    """Editing the file of one's own defense or model must not leave old results in use."""
+    """Editing the file that defines a defense or model must not leave old results in use."""
     module = inspect.getmodule(getattr(plugin, "func", plugin))
     path = Path(getattr(module, "__file__", None) or "")
-    if module is None or module.__name__.startswith("pyg_bound.") or not path.is_file():
+    if module is None or not path.is_file():
         return ""
     return hashlib.sha256(path.read_bytes()).hexdigest()
 

@@ -110,3 +110,9 @@ def test_a_range_that_overflows_proves_nothing():
     model = Custom(lambda m, d: 1 - gnn.global_mean_pool(d.x.relu(), d.batch))
     graph = Data(x=torch.zeros(1, 1), edge_index=NO_EDGES, y=torch.tensor([1]))
     assert BoundHook(model, Threat(1e308), attacks=[])(graph).certified_margin <= 0
+
+
+def test_the_maximum_of_tied_nodes_can_part_from_their_mean():
+    model = Custom(lambda m, d: 2 + gnn.global_mean_pool(d.x, d.batch) - gnn.global_max_pool(d.x, d.batch))
+    graph = Data(x=torch.zeros(2, 1), edge_index=NO_EDGES, y=torch.tensor([1]))
+    assert BoundHook(model, Threat(1.0), attacks=[])(graph).certified_margin.item() == pytest.approx(1)

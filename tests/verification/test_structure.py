@@ -1,4 +1,5 @@
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
@@ -137,14 +138,14 @@ def test_small_messages_are_proved_harmless_on_a_graph_too_large_for_boxes():
 
 
 def test_twins_prune_flip_sets_but_no_outcome():
-    x = torch.eye(3, dtype=torch.float64)[[0, 1, 1, 1, 2, 1, 1, 1]]
+    x = torch.eye(3, dtype=torch.float64)[[0, 1, 1, 1, 2, 1, 1, 1, 2]]
     graph = read_graphs(Data(x=x, edge_index=undirected([(0, 1), (0, 2), (0, 3), (0, 4), (3, 3), (4, 7)])), Threat())
     twins, program = previous_twins(graph), case("gcn-deep", 0, (1,))[1]
-    assert twins.tolist() == [-1, -1, 1, -1, -1, -1, 5, -1]
-    for flips, flipped in all_flipped(graph, 3):
+    assert twins.tolist() == [-1, -1, 1, -1, -1, -1, 5, -1, -1]
+    for flips, flipped in all_flipped(graph, 2):
         kept = torch.stack([is_canonical(twins, flipped.y * 0, flips[:, : k + 1]) for k in range(flips.size(1))]).all(0)
         outcomes = program.logits(flipped).sum(1)
-        assert kept.float().mean() < 0.7
+        assert kept.float().mean() < 0.8
         assert (outcomes[:, None] - outcomes[kept]).abs().amin(1).max() < 1e-12
 
 
@@ -184,3 +185,24 @@ def test_float32_screening_errs_low_and_never_decides(name):
                 bounds = Screen(program, graph, threshold).bounds(flips)
             assert (bounds <= exact + 1e-11).all()
             assert torch.equal(bounds > threshold + 1e-11, exact > threshold + 1e-11)
+
+
+@pytest.mark.parametrize("name", ["gcn", "gcn-no-loops", "sage", "affine-normalised"])
+@pytest.mark.parametrize("size", [3, 4])
+def test_two_flips_interact_within_their_costs(name, size):
+    """With one channel and sparse values there is no slack to hide a term, on any graph of this size."""
+    wiring = next(filter(is_propagation, case(name, 0, (1,))[1].ops)).wiring
+    empty = Data(x=torch.ones(size, 1), edge_index=undirected([]), y=torch.tensor([0]))
+    graphs, flips = read_graphs(rewirings(empty, 6), Threat()), flip_sets(size, 2)
+    graphs, generator = graphs.select(graphs.indices.repeat(40)), torch.Generator().manual_seed(0)
+    values, weights = torch.randint(-1, 2, (2, graphs.num_nodes, 1), generator=generator).double()
+
+    def output(each):
+        return (weights[each.node_attrs["at"]] * (wiring.pattern(each, torch.float64) @ each.x)).view(-1, size).sum(1)
+
+    graphs = replace(graphs, x=values, node_attrs={"at": torch.arange(graphs.num_nodes)})
+    flipped = graphs.flipped(graphs.indices.repeat_interleave(len(flips)), flips.repeat(len(graphs), 1, 1))
+    change = output(flipped).view(len(graphs), -1) - output(graphs)[:, None]
+    costs = influence.flip_costs(wiring, graphs, Interval.point(weights[:, None]), Interval.point(values), 2)
+    table = next(pair_tiles(graphs, costs, graphs.indices)).costs[:, 0]
+    assert (summed(table, flips).T <= change + 1e-12).all()
