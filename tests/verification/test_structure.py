@@ -205,4 +205,4 @@ def test_two_flips_interact_within_their_costs(name, size):
     change = output(flipped).view(len(graphs), -1) - output(graphs)[:, None]
     costs = influence.flip_costs(wiring, graphs, Interval.point(weights[:, None]), Interval.point(values), 2)
     table = next(pair_tiles(graphs, costs, graphs.indices)).costs[:, 0]
-    assert (summed(table, flips).T <= change + 1e-12).all()
+    assert (change + 1e-12 >= summed(table, flips).T).all()
