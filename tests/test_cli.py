@@ -56,7 +56,7 @@ def test_weights_from_elsewhere_claim_holdout_only_when_told(certify, model):
         ("--dataset toy", "Did you mean 'TOY'"),
         ("--defense certifed", "Did you mean 'certified'"),
         ("--model gnc", "Unknown model"),
-        ("--model mine:missing", "does not name"),
+        ("--model mine:missing", "cannot be imported"),
         ("--save mine.py", "must be a new file"),
         ("--weights missing.pt", "missing.pt"),
         ("--weights mine.py", "mine.py is neither"),

@@ -30,7 +30,8 @@ def test_a_model_is_trained_once_and_a_rerun_computes_nothing(tmp_path):
 
 
 def test_a_defense_that_uses_the_threat_is_trained_for_each(tmp_path):
-    assert serial(suite("certified", boards=[{"eps": 0.01}, {"eps": 0.5}]), tmp_path).weights.nunique() == 2
+    content = suite({"defense": "certified", "settings": {"warm_up": [0.0, 0.0]}}, boards=[{"eps": 0.01}, {"eps": 0.5}])
+    assert serial(content, tmp_path).weights.nunique() == 2
 
 
 @pytest.mark.parametrize("folder", ["cells", "weights"])
