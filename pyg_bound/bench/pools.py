@@ -17,7 +17,6 @@ from pyg_bound.models import MODELS
 
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 _REGISTRIES: tuple[dict[str, Any], ...] = (DEFENSES, MODELS, ATTACKS)
-_received: dict[str, Packed] = {}
 
 
 class Pool:
@@ -56,51 +55,39 @@ def _start_worker(parent: int, registries: tuple[dict[str, Any], ...]) -> None:
         own.update(callers)
 
 
-def _perform_with_kept_data(task: Task, packed: Packed | None) -> Outcome:
-    if packed is not None:
-        _received[packed.fingerprint] = packed
-    return perform(task, _received[task.cell.fingerprint])
-
-
-class _Process:
+def _new_process() -> ProcessPoolExecutor:
     """An executor of its own for each worker, so that a crash fails one task and no other."""
-
-    def __init__(self) -> None:
-        self.executor = ProcessPoolExecutor(
-            1, initializer=_start_worker, initargs=(os.getpid(), _REGISTRIES), env=_ONE_THREAD
-        )
-        self.has: set[str] = set()
+    return ProcessPoolExecutor(1, initializer=_start_worker, initargs=(os.getpid(), _REGISTRIES), env=_ONE_THREAD)
 
 
 class LocalPool(Pool):
     def __init__(self, data: dict[str, Packed], workers: int) -> None:
         super().__init__(data)
         self.workers = workers
-        self.idle: list[_Process] = []
-        self.busy: dict[Future[Outcome], _Process] = {}
+        self.idle: list[ProcessPoolExecutor] = []
+        self.busy: dict[Future[Outcome], ProcessPoolExecutor] = {}
 
     def capacity(self) -> int:
         return self.workers
 
     def submit(self, task: Task) -> Future[Outcome]:
-        process, fingerprint = self.idle.pop() if self.idle else _Process(), task.cell.fingerprint
-        packed = None if fingerprint in process.has else self.data[fingerprint]
+        process = self.idle.pop() if self.idle else _new_process()
         try:
-            future = process.executor.submit(_perform_with_kept_data, task, packed)
+            # The data goes with every task, since loky silently replaces a worker whose memory has grown.
+            future = process.submit(perform, task, self.data[task.cell.fingerprint])
         except BrokenExecutor:  # It died while idle.
             return self.submit(task)
-        process.has.add(fingerprint)
         self.busy[future] = process
         return future
 
     def outcome(self, future: Future[Outcome]) -> Outcome:
         process = self.busy.pop(future)
         if (error := future.exception()) is not None:
-            process.executor.shutdown(kill_workers=True)
+            process.shutdown(kill_workers=True)
             return Outcome(error=f"{type(error).__name__}: {' '.join(str(error).split())}")
         self.idle.append(process)
         return future.result()
 
     def close(self) -> None:
         for process in [*self.idle, *self.busy.values()]:
-            process.executor.shutdown(kill_workers=True)
+            process.shutdown(kill_workers=True)
