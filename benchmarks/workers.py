@@ -20,7 +20,9 @@ def timed(suite: str, out: Path, workers: int, data_root: str | None) -> float:
 
 def main() -> None:
     options = parser(__doc__)
-    options.add_argument("--suite", default="quick", help="a built-in name or a TOML file")
+    options.add_argument(
+        "--suite", default=str(Path(__file__).parent / "suites" / "workers.toml"), help="a built-in name or a TOML file"
+    )
     arguments = options.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folders = {workers: Path(scratch, str(workers)) for workers in (1, 2)}
