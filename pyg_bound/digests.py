@@ -19,5 +19,10 @@ def weights_digest(model: nn.Module) -> str:
     return digest.hexdigest()
 
 
+def graph_digests(graphs: Graphs) -> list[int]:
+    """A hash of each graph's content and label."""
+    return mix(content_seeds(graphs, 0), graphs.y).tolist()
+
+
 def sample_digest(graphs: Graphs) -> int:
-    return sum(mix(content_seeds(graphs, 0), graphs.y).tolist()) % MODULUS
+    return sum(graph_digests(graphs)) % MODULUS

@@ -13,7 +13,7 @@ from scipy.special import bdtr
 from torch import Tensor
 from torch_geometric.data import Data
 
-from pyg_bound.attacks.seeding import content_seeds, mix
+from pyg_bound.digests import graph_digests
 from pyg_bound.errors import unknown_name
 from pyg_bound.intake import read_graphs
 from pyg_bound.program import Program
@@ -73,8 +73,7 @@ class BoundMetric(Metric):
 
     def update(self, data: Data) -> None:
         self.hook.update(data)
-        graphs = read_graphs(data, Threat())
-        self._seen.keys.append(mix(content_seeds(graphs, 0), graphs.y).tolist())
+        self._seen.keys.append(graph_digests(read_graphs(data, Threat())))
 
     def forward(self, data: Data) -> Tensor | dict[str, Tensor]:
         """Updates, and returns the values of this batch alone."""

@@ -26,7 +26,7 @@ _DELTA = 0.05
 
 def _restart(model: nn.Module) -> None:
     """Draws fresh weights, since the prior may not depend on anything that the model has learnt."""
-    before = {path: tensor.detach().clone() for path, tensor in all_tensors(model).items()}
+    paths = set(all_tensors(model))
     for tensor in all_tensors(model).values():
         if tensor.is_floating_point():
             tensor.detach().fill_(torch.nan)
@@ -34,7 +34,7 @@ def _restart(model: nn.Module) -> None:
         if hasattr(module, "reset_parameters"):
             module.reset_parameters()  # type: ignore[operator]
     stale = [path for path, tensor in all_tensors(model).items() if bool(tensor.isnan().any())]
-    if stale or before.keys() != all_tensors(model).keys():
+    if stale or paths != set(all_tensors(model)):
         raise ValueError(f"self-certified needs a random start, but no reset_parameters() sets {', '.join(stale)}")
 
 
