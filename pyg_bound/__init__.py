@@ -27,7 +27,7 @@ __all__ = [
 
 # Loaded on first use, so that `pyg-bound --help` does not wait for torch.
 _HOMES = {"BoundHook": "hook", "Limits": "bounds", "Report": "report", "register_rule": "lowering"}
-_SUBPACKAGES = ("attacks", "datasets", "defenses", "models", "testing")
+_SUBPACKAGES = ("attacks", "datasets", "defenses", "explain", "models", "testing", "uncertainty")
 
 
 def __getattr__(name: str) -> Any:

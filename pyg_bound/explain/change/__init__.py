@@ -1,0 +1,1 @@
+"""Which changed edges carry a change in prediction."""

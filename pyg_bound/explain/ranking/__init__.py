@@ -1,0 +1,1 @@
+"""How well a top-k saliency survives perturbation."""

@@ -1,0 +1,1 @@
+"""How uncertain each node's belief is, and why."""
