@@ -3,6 +3,7 @@
 from pyg_bound.attacks.base import ATTACKS, Attack, Task, register_attack
 from pyg_bound.attacks.deeprobust import DeepRobustAttack
 from pyg_bound.attacks.features import FGSM, PGD, SPSA
+from pyg_bound.attacks.learned import Learned
 from pyg_bound.attacks.rewiring import Rewire
 from pyg_bound.attacks.standalone import attack
 from pyg_bound.attacks.structure import Beam, Exhaustive, Greedy, Joint
@@ -18,6 +19,7 @@ __all__ = [
     "Exhaustive",
     "Greedy",
     "Joint",
+    "Learned",
     "Rewire",
     "Task",
     "attack",

@@ -5,6 +5,7 @@ import platform
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -15,7 +16,9 @@ from torch import nn
 from torch_geometric.data import Batch, Data
 
 import pyg_bound
-from pyg_bound.bench.plugins import resolve_defense, resolve_model
+from pyg_bound.attacks import Attack
+from pyg_bound.attacks.learned.understudy import names_learned, taught
+from pyg_bound.bench.plugins import resolve_defense, resolve_model, with_policy
 from pyg_bound.bench.records import BoundRecord, Cell, MatrixRecord, Measurements
 from pyg_bound.datasets import Dataset
 from pyg_bound.defenses import defend, load_weights, save_weights
@@ -74,7 +77,14 @@ def evaluate_cell(
     effort = cell.effort if isinstance(cell.effort, str) else cell.effort.resolve()
     with _one_thread():
         model = _filled(build_model(cell, training, train=False, registered_only=registered_only), weights)
-        hook = BoundHook(model, threat, held_out=True, delta=cell.delta, attacks=cell.attacks, effort=effort)
+
+        @cache
+        def attack(name: str) -> str | Attack:
+            found = with_policy(name, cell.settings)
+            return taught(name, model, training.graphs, threat) if names_learned(found) else found
+
+        attacks = "auto" if cell.attacks == "auto" else map(attack, cell.attacks)
+        hook = BoundHook(model, threat, held_out=True, delta=cell.delta, attacks=attacks, effort=effort)
         report = _report(hook, test.graphs)
         bounds = {"holdout": _bound_record(report, "holdout")}
         # The pass over the training graphs is wasted on a model that can have no bound there.
@@ -83,7 +93,8 @@ def evaluate_cell(
             bounds |= {name: _bound_record(trained, name) for name in trained.bounds}
         columns = {}
         for name in cell.matrix.attacks if matrix else ():
-            alone = _report(BoundHook(model, threat, attacks=[name], effort="fast"), test.graphs[: cell.matrix.graphs])
+            hook = BoundHook(model, threat, attacks=[attack(name)], effort="fast")
+            alone = _report(hook, test.graphs[: cell.matrix.graphs])
             columns[name] = MatrixRecord(
                 num_graphs=alone.num_graphs,
                 clean_error=alone.clean_error,

@@ -14,9 +14,12 @@ from typing import Any
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 from torch import nn
 
+from pyg_bound.attacks import Attack
+from pyg_bound.attacks.learned import Learned, Policy
+from pyg_bound.attacks.learned.understudy import names_learned, names_policy_file, teachers_of
 from pyg_bound.bench.cells import build_model, split, versions
 from pyg_bound.bench.data import Packed
-from pyg_bound.bench.plugins import find, resolve_dataset, resolve_defense
+from pyg_bound.bench.plugins import find, resolve_dataset, resolve_defense, saved_policies
 from pyg_bound.bench.records import Cell, Matrix, ThreatRecord
 from pyg_bound.bench.suite import Board, Entry, Suite
 from pyg_bound.datasets import Dataset
@@ -75,6 +78,17 @@ def _all_settings(defense: Defense, given: dict[str, Any]) -> dict[str, Any]:
     return {**given, **defaults}
 
 
+def _trained_against(settings: dict[str, Any]) -> list[Any]:
+    return attacks if isinstance(attacks := settings.get("attacks"), list) else []
+
+
+def _stand_in(name: str) -> str | Attack:
+    """What the hook can check in place of a policy that is yet to be fitted or read."""
+    if names_learned(name) and not names_policy_file(name):
+        teachers_of(name)
+    return Learned(Policy(), name=name) if names_learned(name) else name
+
+
 def _line(suite: Suite, board: Board, entry: Entry, place: str) -> _Line:
     def option(name: str, default: Any) -> Any:
         return next((value for level in (entry, board, suite) if (value := getattr(level, name)) is not None), default)
@@ -82,15 +96,22 @@ def _line(suite: Suite, board: Board, entry: Entry, place: str) -> _Line:
     given = {**suite.settings, **board.settings, **entry.settings}
     defense = resolve_defense(entry.defense, given)
     plugins = [type(defense), *([find("model", entry.model, MODELS)] if entry.model else [])]
+    settings, names = _all_settings(defense, given), list(_trained_against(given))
     for attacks in (option("attacks", "auto"), option("matrix", [])):
-        BoundHook(nn.Identity(), board.resolve(), attacks=attacks)
+        if attacks != "auto":
+            BoundHook(nn.Identity(), board.resolve(), attacks=map(_stand_in, attacks))
+            names += attacks
+    # The only place where a policy's file is opened. From here on it is part of the cell, and so of its key.
+    files = dict.fromkeys(filter(names_policy_file, names))
+    if policies := {name: Policy.load(name.partition(":")[2]).model_dump(mode="json") for name in files}:
+        defense = resolve_defense(entry.defense, given | policies)
     cell_fields = {
         "split_seed": suite.split_seed,
         "part": suite.part,
         "threat": ThreatRecord(eps=board.eps, flips=board.flips),
         "label": entry.display_name,
         "defense": entry.defense,
-        "settings": _all_settings(defense, given),
+        "settings": settings | policies,
         "model": entry.model,
         "attacks": option("attacks", "auto"),
         "effort": option("effort", "default"),
@@ -109,7 +130,9 @@ def _rehearse(line: _Line, cell: Cell, training: Dataset) -> None:
 def _job(line: _Line, cell: Cell, first: bool, size: int, environment: dict[str, str]) -> Job:
     threat = cell.threat.resolve()
     trained_for = line.defense.training_threat(threat)
-    training_key = _hash(cell.model_dump(include=_TRAINING_FIELDS), asdict(trained_for), line.sources, environment)
+    unused = {name for name in saved_policies(cell.settings) if name not in _trained_against(cell.settings)}
+    recipe = cell.model_dump(include=_TRAINING_FIELDS, exclude={"settings": unused})
+    training_key = _hash(recipe, asdict(trained_for), line.sources, environment)
     matrix = first and bool(cell.matrix.attacks)
     key = _hash(cell.model_dump(), matrix, training_key)
     training = size * line.defense.epochs * (4 if trained_for.eps or trained_for.flips else 1)

@@ -1,4 +1,4 @@
-"""Finds defenses, models and datasets by registered name, entry point or ``module:attribute``.
+"""Finds defenses, models and datasets by registered name, entry point or ``module:attribute``, and saved policies.
 
 With ``registered_only`` nothing is imported, so a name from a stranger can run none of their code.
 """
@@ -19,6 +19,9 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from torch import nn
 from torch_geometric.data import Data
 
+from pyg_bound.attacks import Attack
+from pyg_bound.attacks.learned import Learned, Policy
+from pyg_bound.attacks.learned.understudy import names_policy_file
 from pyg_bound.datasets import Dataset, load_dataset
 from pyg_bound.defenses import DEFENSES, Defense
 from pyg_bound.errors import unknown_name
@@ -48,6 +51,18 @@ def find(kind: str, name: str, registry: Mapping[str, Any], registered_only: boo
     return found
 
 
+def saved_policies(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A cell holds each policy that its suite named, under that name, so that nothing later opens the path."""
+    return {name: policy for name, policy in settings.items() if names_policy_file(name)}
+
+
+def with_policy(name: str, settings: Mapping[str, Any]) -> str | Attack:
+    """The attack that replays the policy saved under ``name``, or else the name."""
+    if name not in saved_policies(settings):
+        return name
+    return Learned(Policy.parse(json.dumps(settings[name]), name), name=name)
+
+
 def resolve_defense(name: str, settings: Mapping[str, Any], *, registered_only: bool = False) -> Defense:
     """The defense with its settings, which are JSON values checked against the types of its fields."""
     kind = find("defense", name, DEFENSES, registered_only)
@@ -55,12 +70,16 @@ def resolve_defense(name: str, settings: Mapping[str, Any], *, registered_only: 
         raise ValueError(f"The defense {name!r} is not a subclass of pyg_bound.defenses.Defense.")
     known, types, values = [field.name for field in fields(kind) if field.init], get_type_hints(kind), {}
     for key, value in settings.items():
+        if names_policy_file(key):
+            continue
         if key not in known:
             raise unknown_name(f"setting of {name}", key, known)
         try:
             values[key] = TypeAdapter(list[types[key]], config=_STRICT).validate_json(json.dumps([value]))[0]  # type: ignore[valid-type]
         except ValidationError as error:
             raise ValueError(f"The setting {key} = {value!r} of {name}: {error.errors()[0]['msg']}.") from error
+    if saved_policies(settings) and isinstance(names := values.get("attacks"), list | tuple):
+        values["attacks"] = type(names)(with_policy(name, settings) for name in names)
     try:
         defense = kind(**values)
     except TypeError as error:

@@ -12,6 +12,7 @@ from torch_geometric.data import Data
 
 from pyg_bound.attacks import PGD, Attack, Greedy, Rewire, Task
 from pyg_bound.attacks.base import resolve_attacks
+from pyg_bound.attacks.learned.understudy import with_understudies
 from pyg_bound.bounds import Extent, Limits
 from pyg_bound.bounds.spectral import complexity_term
 from pyg_bound.defenses.live import LiveModel
@@ -90,7 +91,8 @@ class AdversarialLoss(Loss):
     ) -> None:
         super().__init__(model, threat)
         structure = Rewire(stars=2, flips=0) if threat.flips == "any" else Greedy(candidates=12, stop_early=False)
-        self.attacks = resolve_attacks([structure, PGD(steps=3)] if attacks is None else attacks) or []
+        attacks = [structure, PGD(steps=3)] if attacks is None else attacks
+        self.attacks = resolve_attacks(with_understudies(attacks)) or []
         self.clean_share = clean_share
 
     def attacked(self, graphs: Graphs, strength: float) -> Graphs:

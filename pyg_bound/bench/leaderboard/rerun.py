@@ -10,7 +10,7 @@ from pyg_bound.bench.data import fingerprint
 from pyg_bound.bench.leaderboard.consistency import close
 from pyg_bound.bench.leaderboard.entry import Entry, SeedResult
 from pyg_bound.bench.leaderboard.folder import Folder
-from pyg_bound.bench.plugins import resolve_dataset
+from pyg_bound.bench.plugins import resolve_dataset, saved_policies
 from pyg_bound.bench.records import Cell, Measurements
 from pyg_bound.datasets import Dataset
 from pyg_bound.effort import Effort
@@ -67,6 +67,8 @@ class Rerunner:
 
     def _evaluation_faults(self, cell: Cell, result: SeedResult, dataset: Dataset, reference: Cell) -> Iterator[str]:
         weights = self.folder.weights(result.weights)
+        # A policy that the board names is the board's, whatever the entry holds under that name.
+        cell = cell.model_copy(update={"settings": cell.settings | saved_policies(reference.settings)})
 
         def evaluate(changes: dict[str, Any], matrix: bool = False) -> Measurements:
             changed = cell.model_copy(update=changes)
