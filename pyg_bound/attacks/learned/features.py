@@ -63,9 +63,9 @@ class State:
     def blocks(self, gradient: bool) -> Iterator[Block]:
         """Without ``gradient``, or where the model has none, that feature is 0."""
         graphs, program = self.current, self.subject.program
-        estimated = gradient and program is not None and program.reads_edges and not hides_gradient(self.subject)
-        costs = _estimated_costs(program, graphs) if estimated and program is not None else None
-        rank = _pagerank(graphs)
+        costs, rank = None, _pagerank(graphs)
+        if gradient and program is not None and program.reads_edges and not hides_gradient(self.subject):
+            costs = _estimated_costs(program, graphs)
         # A large graph comes in several tiles, one after another.
         for _, grouped in groupby(pair_tiles(graphs, costs, graphs.indices), lambda tile: int(tile.graphs[0])):
             tiles = list(grouped)
@@ -116,13 +116,17 @@ def _adjacency(graphs: Graphs, size: int) -> Tensor:
 
 
 def _pagerank(graphs: Graphs) -> Tensor:
-    """Scaled so that it averages 1 in a graph without isolated nodes, whatever its size."""
+    """PageRank times the number of nodes, less what the degree predicts.
+
+    On an undirected graph it nearly repeats the degree, and an expert's two weights would be large and opposed.
+    """
     source, target = graphs.links
     share = _DAMPING / take(graphs.degree, source).double()
     rank = share.new_ones(graphs.num_nodes)
     for _ in range(_PAGERANK_STEPS):
         rank = 1 - _DAMPING + segment_sum(share * take(rank, source), target, len(rank))
-    return rank
+    mean_degree = segment_sum(graphs.degree.double(), graphs.batch, len(graphs)).clamp(min=1) / graphs.sizes
+    return rank - (1 - _DAMPING + _DAMPING * graphs.degree.double() / take(mean_degree, graphs.batch))
 
 
 def _relative(harm: Tensor, allowed: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from pyg_bound.attacks.learned.recording import Recording
 #: Rounds of EM that each restart gets before the best goes on, and the most that it then gets.
 _TRIAL_ROUNDS, _MAX_ROUNDS = 6, 60
 #: EM stops when a round gains fewer nats than this for each flip.
-_TOLERANCE = 3e-4
+_TOLERANCE = 1e-4
 #: Features are kept for up to this many pairs, and beyond it computed again for each new sample.
 _CACHED_PAIRS = 2**22
 

@@ -61,6 +61,11 @@ class Mixture:
         """``log p(a|s)``, ``[states, flips]``."""
         return (self.log_gate(table)[..., None] + self.log_experts(table)).logsumexp(1)
 
+    def rewards(self, table: Choices) -> Tensor:
+        """``Σ_k α_k(s) · θ_kᵀf(s, a)``, ``[states, flips]``. Its softmax is not ``p``."""
+        standardised = (table.features - self.centre[: self._width, None]) / self.scale[: self._width, None]
+        return ((self.log_gate(table).exp() @ self.theta)[:, None] @ standardised)[:, 0]
+
     def log_joint(self, table: Choices) -> Tensor:
         """``log α_k(s) + log p_k(a|s)`` of the recorded flips. Its softmax is the responsibilities."""
         return self.log_gate(table) + table.at_chosen(self.log_experts(table))

@@ -97,9 +97,9 @@ class Policy(BaseModel):
             joint.append(self.mixture(table.context.device).log_joint(table).cpu())
         return sources, torch.cat(joint)
 
-    def log_likelihood(self, recording: Recording) -> float:
-        """The mean of ``log p(a|s)`` over the recorded flips, normalised over all pairs."""
-        return float(self._log_joint(recording)[1].logsumexp(1).mean())
+    def log_likelihood(self, recording: Recording) -> Tensor:
+        """``log p(a|s)`` of each recorded flip, normalised over all pairs."""
+        return self._log_joint(recording)[1].logsumexp(1)
 
     def responsibilities(self, recording: Recording) -> "pd.DataFrame":
         """The share of each recorded attack's flips that each expert explains."""

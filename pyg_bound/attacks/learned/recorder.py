@@ -39,7 +39,7 @@ def watched(attack: Attack, task: Task, mask: Tensor) -> Ensemble:
     return ensemble
 
 
-def _read(data: Data | Iterable[Data], threat: Threat, replica: Replica) -> Graphs:
+def read_all(data: Data | Iterable[Data], threat: Threat, replica: Replica) -> Graphs:
     if not isinstance(data, Data):
         # Starting a DataLoader draws from the global generator.
         with private_randomness():
@@ -48,7 +48,7 @@ def _read(data: Data | Iterable[Data], threat: Threat, replica: Replica) -> Grap
             raise ValueError("there are no graphs to record on")
         data = Batch.from_data_list(listed)
     graphs = read_graphs(data, threat, replica.device)
-    refuse_graphs(graphs.sizes > MAX_NODES, f"has more than {MAX_NODES:,} nodes, the most that can be recorded")
+    refuse_graphs(graphs.sizes > MAX_NODES, f"has more than {MAX_NODES:,} nodes, the most that a policy takes")
     return graphs
 
 
@@ -58,7 +58,7 @@ def _flips_of(threat: Threat) -> Threat:
     return Threat(flips=threat.flips)
 
 
-def _tasks(replica: Replica, graphs: Graphs, threat: Threat, seed: int) -> Iterator[tuple[Tensor, Task]]:
+def tasks_on(replica: Replica, graphs: Graphs, threat: Threat, seed: int) -> Iterator[tuple[Tensor, Task]]:
     subject = subject_or_black_box(replica, graphs, threat)
     for index, budget in parts(graphs, budgets(graphs, threat), threat, subject.program):
         part = graphs.select(index)
@@ -84,7 +84,7 @@ def record(
     """
     chosen, threat, replica = structure_attacks(attacks), _flips_of(threat), Replica(model, forward_kwargs)
     recording, failures = Recording(), Counter[tuple[str, str]]()
-    for _, task in _tasks(replica, _read(graphs, threat, replica), threat, seed):
+    for _, task in tasks_on(replica, read_all(graphs, threat, replica), threat, seed):
         correct = task.margins(task.clean) > 0
         for attack in chosen:
             ensemble = watched(attack, task, correct)
@@ -111,11 +111,11 @@ def record_observed(
 ) -> Recording:
     """The flips that turned each of ``graphs`` into its counterpart in ``attacked``, whoever made them."""
     threat, replica = _flips_of(threat), Replica(model, forward_kwargs)
-    before, after = _read(graphs, threat, replica), _read(attacked, threat, replica)
+    before, after = read_all(graphs, threat, replica), read_all(attacked, threat, replica)
     if len(before) != len(after):
         raise ValueError(f"there are {len(before)} clean graphs but {len(after)} attacked ones")
     refuse_graphs(before.sizes != after.sizes, "has another number of nodes than its attacked version")
     flips = torch.bincount(before.batch[before.differences(after)[0]], minlength=len(before))
     refuse_graphs(flips > budgets(before, threat), f"was changed by more than the threat of {threat}")
-    tasks = _tasks(replica, before, threat, 0)
+    tasks = tasks_on(replica, before, threat, 0)
     return sum((Recording.of(source, task, after.select(index)) for index, task in tasks), Recording())

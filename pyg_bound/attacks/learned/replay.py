@@ -13,7 +13,7 @@ from pyg_bound.attacks.seeding import mix, uniform
 from pyg_bound.program.graphs import Graphs
 
 _NEEDS_POLICY = (
-    "the attack 'learned' needs a policy here: pass Learned(fit_policy(record(model, training_graphs, threat, attacks)))"
+    "the attack 'learned' needs a policy here: pass Learned(fit_policy(record(model, graphs, threat, attacks)))"
     " or Learned(Policy.load(path)), all from pyg_bound.attacks.learned. Only a benchmark suite and adversarial"
     " training, which have training graphs to fit one on, take the name alone"
 )

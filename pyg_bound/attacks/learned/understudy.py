@@ -1,4 +1,4 @@
-"""The names ``learned`` and ``learned:TEACHER+TEACHER``, for callers that have training graphs. No file is read here."""
+"""The names ``learned`` and ``learned:TEACHER+TEACHER``, where there are training graphs. No file is read here."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -57,13 +57,13 @@ class Understudy(Attack):
     def perturb(self, task: Task) -> Graphs:
         if self.learned is not None:
             return self.learned.perturb(task)
-        start = task.clean.with_x(task.worst.x)
-        task = Task(task.subject, start, start, 0.0, task.budget, task.seeds)
-        worst, margin, reasons = start, task.margins(start), []
+        start, subject = task.clean.with_x(task.worst.x), task.subject
         # The weights under the task's program go on changing, and the recording needs those that it was made on.
-        if (program := task.subject.program) is not None:
+        if (program := subject.program) is not None:
             frozen = program.with_weights({name: weight.clone() for name, weight in program.weights.items()})
-            task = replace(task, subject=replace(task.subject, program=frozen))
+            subject = replace(subject, program=frozen)
+        task = Task(subject, start, start, 0.0, task.budget, task.seeds)
+        worst, margin, reasons = start, task.margins(start), []
         for teacher in self.teachers:
             ensemble = watched(teacher, task, start.sizes <= MAX_NODES)
             self.recording += Recording.of(teacher.name, task, ensemble.task.worst)
