@@ -162,7 +162,7 @@ def main() -> None:
 
     planted(model, train.graphs[: round(1500 * options.scale)])
     # The attacked graphs themselves are kept, to train on.
-    seen, few, unseen = first(train.graphs, 400), first(train.graphs, 80), first(test.graphs, 500)
+    seen, few, unseen = first(train.graphs, 400), first(train.graphs, 120), first(test.graphs, 500)
     attacked, seconds = timed(lambda: attack(model, seen, THREAT, FGA))
     by_fga, ordering = timed(lambda: record_observed(model, seen, attacked, THREAT, FGA))
     policy = replay(model, FGA, by_fga, seconds + ordering, unseen)

@@ -124,7 +124,7 @@ def fit_policy(
     if not recording:
         raise ValueError("the recording holds no flips: the model gets no graph right, or the attacks changed none")
     counts = list(experts) if isinstance(experts, Iterable) else [experts]
-    for count in counts or [None]:
+    for count in counts or [0]:
         require_count("experts", count, 1, MAX_EXPERTS)
     require_count("restarts", restarts, 1)
     require_count("candidates", candidates, 2)
