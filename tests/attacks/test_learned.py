@@ -10,6 +10,7 @@ import torch
 from hypothesis import given
 from torch_geometric.data import Batch, Data
 from torch_geometric.loader import DataLoader
+from torch_geometric.nn import GCNConv, global_mean_pool
 from torch_geometric.utils import to_dense_adj
 
 from pyg_bound import BoundHook, InvalidGraphError, Threat
@@ -30,6 +31,7 @@ from pyg_bound.attacks.learned.features import State
 from pyg_bound.lowering import Subject
 from pyg_bound.program import influence
 from tests.support.graphs import SEEDS, build, case, labelled_by, margin, random_graph, undirected
+from tests.support.zoo import Custom
 
 TWO = Threat(flips=2)
 STEEPEST = Policy(experts=[Expert(weights={"gradient": 5})])
@@ -147,7 +149,7 @@ def test_a_fitted_policy_attacks_unseen_graphs_nearly_as_well_as_its_teacher():
 @pytest.mark.parametrize(("samples", "flips"), [(0, 3), (2, "any"), (1, "30%")])
 def test_the_hook_takes_it_and_no_graph_depends_on_its_batch(samples, flips):
     model = setting()[0]
-    graphs = [random_graph(size, size) for size in (1, 2, 4, 7)]
+    graphs = [random_graph(size, size) for size in (1, 2, 4, 6)]
     attacks = [Learned(PLANTED, samples), Learned(STEEPEST)]
     hook = BoundHook(model, Threat(flips=flips), attacks=attacks, effort="fast")
     hook.update(batch := labelled_by(model, graphs))
@@ -192,6 +194,20 @@ def test_it_repeats_in_any_mode_and_leaves_the_generators_alone(mode):
         policy = fitted()
     assert torch.equal(before[0], torch.get_rng_state()) and before[1] == random.getstate()
     assert policy == fitted() and all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_graphs_without_features_or_labels_are_recorded_and_attacked():
+    def step(model, data):
+        ones = model.conv.bias.new_ones(len(data.batch), 1)
+        return global_mean_pool(model.conv(ones, data.edge_index), data.batch)
+
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = Custom(step, conv=GCNConv(1, 2))
+    graphs = [Data(edge_index=graph.edge_index, num_nodes=graph.num_nodes) for graph in setting()[1][:8]]
+    policy, batch = fit_policy(record(model, graphs, TWO, "greedy"), 1), Batch.from_data_list(graphs)
+    before, after = (attack(model, batch, TWO, attacks).attacked_margin for attacks in ([], [Learned(policy)]))
+    assert policy.experts[0].weights["similarity"] == 0 and after.sum() < before.sum()
 
 
 def test_one_flip_is_enough_to_fit():

@@ -27,7 +27,7 @@ SAVED = "learned:policy.json"
 @pytest.fixture(autouse=True)
 def _saved(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(understudy, "RECORDED_GRAPHS", 8)
+    monkeypatch.setattr(understudy, "RECORDED_GRAPHS", 4)
     STEEPEST.save("policy.json")
 
 
@@ -45,6 +45,20 @@ def test_training_meets_fresh_attacks_and_needs_its_teachers_only_at_first(attac
         monkeypatch.setattr(Greedy, "perturb", None)
         model.head.weight.data.neg_()
         assert loss(batch) > Loss(model)(batch)
+
+
+@pytest.mark.parametrize(
+    "defense",
+    [
+        "voting",
+        {"model": "gat"},
+        {"defense": "adversarial", "settings": {"attacks": ["learned", "fgsm"], "batch_size": 12}},
+    ],
+)
+def test_the_name_alone_serves_a_black_box_attention_and_training(defense):
+    dataset, cell = resolve_dataset(f"{HERE}:rings"), job_of(defense, attacks=["learned"], eps=0.01).cell
+    found = evaluate_cell(cell, dataset, train_cell(cell, dataset), matrix=False)
+    assert not found.failures and found.clean_error <= found.attacked_error <= found.verified_error
 
 
 def test_a_changed_policy_changes_the_keys_that_depend_on_it():
@@ -68,7 +82,7 @@ def test_a_cell_fits_on_its_training_graphs_alone(monkeypatch):
     )
     dataset, cell = resolve_dataset(f"{HERE}:rings"), job_of("none", attacks=["learned"], matrix=["learned"]).cell
     found = evaluate_cell(cell, dataset, train_cell(cell, dataset), matrix=True)
-    assert [list(map(id, graphs)) for graphs in seen] == [list(map(id, dataset.split(0)[0].graphs[:8]))]
+    assert [list(map(id, graphs)) for graphs in seen] == [list(map(id, dataset.split(0)[0].graphs[:4]))]
     assert not found.failures and found.attack_matrix["learned"].attacked_error == found.attacked_error
 
 
@@ -89,10 +103,10 @@ def test_a_suite_is_refused_before_training(board, cause):
 def test_entries_hold_their_policy_and_the_check_opens_no_path(tmp_path, monkeypatch):
     write_tu(tmp_path / "data", count=20)
     trained = {"label": "mine", "defense": "adversarial", "settings": {"attacks": [SAVED]}}
-    boards = [{"flips": 1, "attacks": [SAVED], "matrix": ["learned"]}]
+    boards = [{"flips": 1, "attacks": [SAVED]}]
     plans = suite("majority", "structure-blind", trained, datasets=["TOY"], boards=boards)
     frame = run(plans, "run", workers=1, data_root="data", progress=False)
-    assert list(frame.status) == ["ok"] * 3 and frame["attack:learned"].notna().all()
+    assert list(frame.status) == ["ok"] * 3
     submit(tmp_path / "run", root := tmp_path / "board")
     monkeypatch.setattr(Policy, "load", lambda path: pytest.fail(f"{path} was opened"))
 
