@@ -20,7 +20,8 @@ from pyg_bound.program.graphs import Graphs
 from pyg_bound.program.parts import parts
 from pyg_bound.program.program import margins
 from pyg_bound.threat import Threat
-from pyg_bound.verification.verifier import Verifier, clear_of_rounding
+from pyg_bound.verification.proved import clear_of_rounding
+from pyg_bound.verification.verifier import Verifier
 
 
 @dataclass(frozen=True)

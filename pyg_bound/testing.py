@@ -22,7 +22,8 @@ from pyg_bound.program.norms import Drift, Population, obstacle
 from pyg_bound.program.program import Program, spectral_norm
 from pyg_bound.randomness import private_randomness
 from pyg_bound.threat import Threat
-from pyg_bound.verification.features import proved, quick_bounds
+from pyg_bound.verification.features import quick_bounds
+from pyg_bound.verification.proved import proved
 
 Caller = Callable[[nn.Module, Data], Tensor]
 

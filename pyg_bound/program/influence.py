@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from pyg_bound.program.dots import Dots
 from pyg_bound.program.graphs import Graphs
 from pyg_bound.program.intervals import Interval
 from pyg_bound.program.segments import expand, offsets, segment_sum, take
@@ -106,10 +107,13 @@ def flip_costs(wiring: Wiring, graphs: Graphs, coefficient: Interval, values: In
     # Row `budget + t` holds the factors of a node that gains t neighbours.
     target, source = (degree_factor(factors, graphs, degrees) for factors in (wiring.target_factors, wiring.source))
     target_change, source_change = target - target[budget], source - source[budget]
-    values = values.map(lambda tensor: tensor[:, None])
     sender, receiver = graphs.links
-    on_link = coefficient.map(lambda t: take(t, receiver)).dot(values.map(lambda t: take(t, sender)))
-    on_loop = coefficient.dot(values).map(lambda tensor: tensor * wiring.edges.loops(graphs)[:, None])
+    nodes = torch.arange(graphs.num_nodes, device=graphs.device)
+    dots, senders = Dots.at(torch.cat([receiver, nodes]), coefficient.lower), torch.cat([sender, nodes])
+    products = coefficient.dot(values, lambda weights, rows: dots(take(rows, senders), weights))
+    on_link = products.map(lambda tensor: tensor[: len(sender)])
+    on_loop = products.map(lambda tensor: tensor[len(sender) :] * wiring.edges.loops(graphs)[:, None])
+    values = values.map(lambda tensor: tensor[:, None])
 
     def summed(terms: Interval, factor: Tensor, other: Tensor, node: Tensor) -> Interval:
         return terms.map(lambda t: segment_sum(t * take(factor, other)[:, None], node, graphs.num_nodes))
@@ -150,9 +154,9 @@ def flip_costs(wiring: Wiring, graphs: Graphs, coefficient: Interval, values: In
         .scaled(over(source, losing).map(lambda t: take(t, sender)))
     )
     removal = ((-lost + Interval.point(both)).map(lambda tensor: tensor[:, None]) * on_link).lower
-    nodes = FlipCosts.at_endpoints(graphs, adding, removing)
+    ends = FlipCosts.at_endpoints(graphs, adding, removing)
     lefts, rights = (
-        [nodes.left, *(mine for mine, _ in columns)],
-        [nodes.right, *(theirs[:, 0] for _, theirs in columns)],
+        [ends.left, *(mine for mine, _ in columns)],
+        [ends.right, *(theirs[:, 0] for _, theirs in columns)],
     )
-    return FlipCosts(torch.cat(lefts, 2), torch.cat(rights, 1), removal + nodes.removal)
+    return FlipCosts(torch.cat(lefts, 2), torch.cat(rights, 1), removal + ends.removal)

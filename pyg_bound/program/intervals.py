@@ -82,13 +82,12 @@ class Interval:
             return self.map(pattern.__matmul__)
         return Interval.around(pattern @ self.centre, pattern.absolute @ self.radius)
 
-    def dot(self, other: "Interval") -> "Interval":
-        """Inner products along the last dimension."""
-        centre = (self.centre * other.centre).sum(-1)
-        if self.is_point and other.is_point:
-            return Interval.point(centre)
-        spread = self.radius * other.magnitude
-        return Interval.around(centre, torch.addcmul(spread, self.centre.abs(), other.radius).sum(-1))
+    def dot(self, other: "Interval", inner: Callable[[Tensor, Tensor], Tensor]) -> "Interval":
+        """The range of ``inner``, which sums products of one entry of each."""
+        centre = inner(self.centre, other.centre)
+        spreads = [] if self.is_point else [inner(self.radius, other.magnitude)]
+        spreads += [] if other.is_point else [inner(self.centre.abs(), other.radius)]
+        return Interval.around(centre, reduce(torch.add, spreads)) if spreads else Interval.point(centre)
 
     def hull(self, other: "Interval") -> "Interval":
         return Interval(torch.minimum(self.lower, other.lower), torch.maximum(self.upper, other.upper))

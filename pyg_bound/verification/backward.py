@@ -12,9 +12,9 @@ from pyg_bound.program.pattern import Pattern
 from pyg_bound.program.program import rival_directions
 from pyg_bound.program.segments import expand, offsets, segment_sum, take
 from pyg_bound.program.wiring import row_owner
+from pyg_bound.verification.enclosure import Enclosure
 from pyg_bound.verification.linearise import Link
 from pyg_bound.verification.noise import norm
-from pyg_bound.verification.relaxation import Relaxation
 
 
 @dataclass(frozen=True)
@@ -99,24 +99,24 @@ class Substituted:
     features: Rows | None
 
 
-def rival_leads(relaxation: Relaxation, lines: Lines) -> tuple[Tensor, Rows | None]:
+def rival_leads(enclosure: Enclosure, lines: Lines, rivals: slice = slice(None)) -> tuple[Tensor, Rows | None]:
     """Lower bounds ``[graphs, rivals]`` on the true class's leads, and their coefficients on the features."""
-    program, graphs = relaxation.program, relaxation.graphs
-    directions = rival_directions(graphs.y, program.widths[-1], program.dtype)
-    found = substitute(relaxation, len(program.ops) - 1, Rows(directions), len(graphs), lines)
-    return (directions * relaxation.centres[-1][:, None]).sum(2) - found.drop, found.features
+    program, graphs = enclosure.program, enclosure.graphs
+    directions = rival_directions(graphs.y, program.widths[-1], program.dtype)[:, rivals]
+    found = substitute(enclosure, len(program.ops) - 1, Rows(directions), len(graphs), lines)
+    return (directions * enclosure.centres[-1][:, None]).sum(2) - found.drop, found.features
 
 
 def substitute(
-    relaxation: Relaxation, start: int, rows: Rows, num_queries: int, lines: Lines | None = None
+    enclosure: Enclosure, start: int, rows: Rows, num_queries: int, lines: Lines | None = None
 ) -> Substituted:
     """Without ``lines`` each activation keeps the forward pass's band, and the drop bounds the rise as well."""
-    program, graphs, centres = relaxation.program, relaxation.graphs, relaxation.centres
+    program, graphs, centres = enclosure.program, enclosure.graphs, enclosure.centres
     gaps = moved = rows.coefficient.new_zeros(num_queries, rows.coefficient.size(1))
     features = None
     pending: defaultdict[int, list[Rows]] = defaultdict(list, {start: [rows]})
     for index in range(start, -1, -1):
-        if index not in pending or not relaxation.noise[index]:
+        if index not in pending or not enclosure.moves[index]:
             continue
         op, rows = program.ops[index], _merge(pending.pop(index), len(centres[index]))
         coefficient, loss, passed = rows.coefficient, None, []
@@ -128,12 +128,12 @@ def substitute(
                 2
             )
             passed = [rows.having(slope)]
-        elif index in relaxation.steps:
-            step = relaxation.steps[index]
+        elif index in enclosure.steps:
+            step = enclosure.steps[index]
             loss = (coefficient.abs() * rows.at(step.gap)).sum(2)
             passed = [_follow(rows, link, program.widths[link.source]) for link in step.links]
-        elif isinstance(op, Input) and relaxation.node_eps is not None:
-            moved, features = moved.index_add(0, query, norm(coefficient, 2) * rows.at(relaxation.node_eps)), rows
+        elif isinstance(op, Input) and enclosure.node_eps is not None:
+            moved, features = moved.index_add(0, query, norm(coefficient, 2) * rows.at(enclosure.node_eps)), rows
         elif isinstance(op, Linear):
             passed = [rows.having(coefficient @ op.matrix(program.weights).T)]
         elif isinstance(op, Scale):

@@ -13,11 +13,18 @@ from pyg_bound.program.segments import chunks, take
 from pyg_bound.program.wiring import row_owner
 from pyg_bound.verification.backward import rival_leads
 from pyg_bound.verification.coupling import TunableBound
+from pyg_bound.verification.enclosure import Enclosure
+from pyg_bound.verification.proved import proved
 from pyg_bound.verification.relaxation import Override, Relaxation
 from pyg_bound.verification.substitution import back_substitute
+from pyg_bound.verification.tuning import tune
 
 #: Nodes whose slopes are tuned together.
 _TUNED_NODES = 2048
+#: Tuning keeps about ten numbers for each node, rival and channel of the program. A graph with more is not tuned.
+MAX_TUNED_NUMBERS = 2**25
+#: Numbers in the coefficients of the rivals that go backward together.
+_COEFFICIENTS = 2**22
 
 
 def radii(eps: Tensor | float, program: Program, graphs: Graphs) -> Tensor | None:
@@ -27,20 +34,17 @@ def radii(eps: Tensor | float, program: Program, graphs: Graphs) -> Tensor | Non
     return eps.to(program.dtype)
 
 
-def proved(bounds: Tensor) -> Tensor:
-    """Reads NaN and overflow as no bound at all."""
-    return bounds.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
-
-
-def rival_bounds(relaxation: Relaxation) -> Tensor:
+def rival_bounds(enclosure: Enclosure) -> Tensor:
     """``[graphs, rivals]``: how far the true class is proved to lead each other class."""
-    program = relaxation.program
+    program = enclosure.program
 
     def lines(index: int, coefficient: Tensor) -> tuple[Tensor, Tensor]:
         op = program.ops[index]
-        return op.function(program.weights).pull_back(coefficient, relaxation.span(op.inputs[0]), None)  # type: ignore[attr-defined]
+        return op.function(program.weights).pull_back(coefficient, enclosure.spans[op.inputs[0]], None)  # type: ignore[attr-defined]
 
-    return rival_leads(relaxation, lines)[0]
+    step = max(1, _COEFFICIENTS // max(1, *(centre.numel() for centre in enclosure.centres)))
+    starts = range(0, program.num_classes - 1, step)
+    return torch.cat([rival_leads(enclosure, lines, slice(start, start + step))[0] for start in starts], 1)
 
 
 def quick_bounds(program: Program, graphs: Graphs, eps: Tensor | float) -> Tensor:
@@ -69,43 +73,19 @@ def tighten(
     override: Callable[[Graphs], Override] | None = None,
 ) -> Tensor:
     """Raises each graph's bound by back-substitution, then by tuning until it passes ``threshold``."""
+    if not len(graphs) or not (effort.cone_rows or effort.slope_steps):
+        return bounds
     refine = partial(back_substitute, cone_rows=effort.cone_rows) if effort.cone_rows else None
-
-    def relax(index: Tensor) -> Relaxation:
-        chosen = graphs.select(index)
-        radius = radii(take(eps, index) if isinstance(eps, Tensor) else eps, program, chosen)
-        return Relaxation(program, chosen, radius, refine, override and override(chosen))
-
-    if refine is not None and len(graphs):
-        bounds = bounds.maximum(proved(rival_bounds(relax(graphs.indices))).amin(1))
-    undecided = (bounds <= threshold).nonzero()[:, 0]
+    relaxation = Relaxation(program, graphs, radii(eps, program, graphs), refine, override and override(graphs))
+    if refine is not None:
+        bounds = bounds.maximum(proved(rival_bounds(relaxation)).amin(1))
+    tunable = graphs.sizes * (program.num_classes - 1) * sum(program.widths) <= MAX_TUNED_NUMBERS
+    undecided = ((bounds <= threshold) & tunable).nonzero()[:, 0]
     for part in chunks(take(graphs.sizes, undecided), _TUNED_NODES) if effort.slope_steps else ():
         index = undecided[part]
-        tuned = _tune(TunableBound(relax(index), effort.cone_rows), bounds[index], threshold, effort.slope_steps)
-        bounds = bounds.index_copy(0, index, tuned)
+        bound = TunableBound.start(relaxation.keeping(relaxation.mask(index)), effort.cone_rows)
+        bounds = bounds.index_copy(0, index, tune(bound, bounds[index], threshold, effort.slope_steps))
     return bounds
-
-
-def _tune(bound: TunableBound, known: Tensor, threshold: float, steps: int) -> Tensor:
-    """Ascends by the sign of a smoothed gradient, which treats every parameter of every graph on its own."""
-    parameters, best = bound.parameters, known[:, None]
-    momenta = [torch.zeros_like(parameter) for parameter in parameters.values()]
-    for step in range(steps if parameters else 0):
-        undecided = best.amin(1, keepdim=True) <= threshold
-        if not bool(undecided.any()):
-            break
-        with torch.enable_grad():
-            leaves = [parameter.requires_grad_() for parameter in parameters.values()]
-            found = bound()
-            if not found.requires_grad:  # Every activation lies behind a box or a median.
-                return torch.maximum(best, proved(found)).amin(1)
-            gradients = torch.autograd.grad(found.sum(), leaves, materialize_grads=True)
-        # A proved graph keeps its bound, which would otherwise depend on how long its batch-mates take.
-        best = torch.maximum(best, proved(found.detach())).where(undecided, best)
-        rate = 0.3 * (1 - step / steps) ** 2
-        for key, momentum, gradient in zip(parameters, momenta, gradients, strict=True):
-            parameters[key] = (parameters[key].detach() + rate * momentum.lerp_(gradient, 0.7).sign()).clamp(0, 1)
-    return best.amin(1)
 
 
 def feature_bound(program: Program, graphs: Graphs, eps: Tensor | float, threshold: float, effort: Effort) -> Tensor:

@@ -11,8 +11,9 @@ from pyg_bound.program.graphs import Graphs
 from pyg_bound.program.local import FlipEvaluator, on_flipped
 from pyg_bound.program.program import Program, margins
 from pyg_bound.program.segments import chunks, smallest, take
-from pyg_bound.verification.features import proved, quick_bounds, tighten
+from pyg_bound.verification.features import quick_bounds, tighten
 from pyg_bound.verification.flip_relaxation import FlipRelaxation, relax_flips
+from pyg_bound.verification.proved import proved
 from pyg_bound.verification.screening import Screen
 from pyg_bound.verification.twins import NO_TWIN, previous_twins
 

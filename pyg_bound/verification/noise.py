@@ -16,6 +16,8 @@ from pyg_bound.program.segments import distinct_rows, take
 
 #: Numbers in one block of per-node matrices.
 _BLOCK = 2**17
+#: With fewer rows a block waits on memory for the table that it is multiplied by.
+_LEAST_ROWS = 128
 _MAX_GATES = 3
 _MAX_TERMS = 8
 
@@ -60,12 +62,13 @@ class Ball:
 
     @cached_property
     def radius(self) -> Tensor:
-        if self.left is None or len(self.steps) != 1 or self.steps[0][1] is None:
+        if self.left is None or not self.steps or self.steps[0][1] is None:
             return self.size[:, None] * self._norms(self.steps)
         # In labelled graphs most nodes share their gates with others, and this is the dearest step.
-        gate, right = self.steps[0]
-        distinct, position = distinct_rows(gate)
-        return self.size[:, None] * take(self._norms(((distinct, right),)), position)
+        gates, rights = zip(*self.steps, strict=True)
+        distinct, position = distinct_rows(torch.cat(gates, 1))
+        steps = zip(distinct.split([gate.size(1) for gate in gates], 1), rights, strict=True)
+        return self.size[:, None] * take(self._norms(tuple(steps)), position)
 
     def _norms(self, steps: tuple[tuple[Tensor, Tensor | None], ...]) -> Tensor:
         if not steps:
@@ -76,12 +79,15 @@ class Ball:
         if self.left is None and not rest:
             return _root(first_gate.square() @ first_right.square(), len(first_right))
         left = torch.diag(steps[0][0].new_ones(steps[0][0].size(1))) if self.left is None else self.left
+        if not first_gate.requires_grad and bool((live := first_gate.any(0)).any()):
+            # Many channels of a trained ReLU layer never fire.
+            left, first_gate, first_right = left[:, live], first_gate[:, live], first_right[live]
         if left.size(0) > left.size(1) and bool(left.isfinite().all()):
             # Only the span of the columns matters, and it has no more dimensions than there are columns.
             left = torch.linalg.qr(left.detach()).Q.T @ left
         table = (left.T[:, :, None] * first_right[:, None]).flatten(1)
         blocks = []
-        rows = max(1, _BLOCK // table.size(1))
+        rows = max(_BLOCK // table.size(1), min(_LEAST_ROWS, len(table)))
         for start in range(0, len(first_gate), rows):
             block = (first_gate[start : start + rows] @ table).unflatten(1, (len(left), -1))
             for gate, right in rest:

@@ -23,6 +23,7 @@ from pyg_bound.program.ops import (
 )
 from pyg_bound.program.program import Program
 from pyg_bound.program.segments import take
+from pyg_bound.verification.enclosure import Enclosure
 from pyg_bound.verification.linearise import (
     Linearised,
     embedding,
@@ -33,17 +34,13 @@ from pyg_bound.verification.linearise import (
 from pyg_bound.verification.noise import Ball, Noise, Term
 
 #: Given the relaxation so far, a value, and the units that matter, a radius that may be tighter.
-Refiner = Callable[["Relaxation", int, Tensor], Tensor]
+Refiner = Callable[[Enclosure, int, Tensor], Tensor]
 #: Given a propagation and its input's range, a range that stands in for its output.
 Override = Callable[[WiredOp, Interval], Interval]
 
 
-class Relaxation:
-    """Encloses each value when every node of graph g moves by at most ``eps[g]``.
-
-    Attributes:
-        steps: The linearisation of each nonlinear step that the attacker can reach.
-    """
+class Relaxation(Enclosure):
+    """Encloses each value when every node of graph g moves by at most ``eps[g]``."""
 
     def __init__(
         self,
@@ -53,12 +50,9 @@ class Relaxation:
         refine: Refiner | None = None,
         override: Override | None = None,
     ) -> None:
-        self.program, self.graphs, self._refine = program, graphs, refine
-        self.node_eps = None if eps is None else take(eps, graphs.batch)
-        self.centres: list[Tensor] = []
+        super().__init__(program, graphs, None if eps is None else take(eps, graphs.batch), [], [], {}, {})
+        self._refine = refine
         self.noise: list[Noise] = []
-        self.steps: dict[int, Linearised] = {}
-        self._spans: dict[int, Interval] = {}
         self._images: dict[int, Callable[[], Interval]] = {}
         for index, op in enumerate(program.ops):
             if override is not None and is_propagation(op):
@@ -72,20 +66,21 @@ class Relaxation:
                 centre, noise = program.step(op, [self.centres[i] for i in op.inputs], graphs), self._linear(index, op)
             self.centres.append(centre)
             self.noise.append(noise)
+            self.moves.append(bool(noise))
 
     def span(self, index: int) -> Interval:
-        if index not in self._spans:
+        if index not in self.spans:
             centre, noise = self.centres[index], self.noise[index]
             span = Interval.around(centre, noise.radius) if noise else Interval.point(centre)
-            self._spans[index] = span.intersect(self._images[index]()) if index in self._images else span
-        return self._spans[index]
+            self.spans[index] = span.intersect(self._images[index]()) if index in self._images else span
+        return self.spans[index]
 
     def _refined(self, index: int, matters: Callable[[Interval], Tensor]) -> Interval:
         span = self.span(index)
         if self._refine is not None and not self.noise[index].is_exact:
             radius = self._refine(self, index, matters(span))
-            self._spans[index] = span.intersect(Interval.around(self.centres[index], radius))
-        return self._spans[index]
+            self.spans[index] = span.intersect(Interval.around(self.centres[index], radius))
+        return self.spans[index]
 
     def _linear(self, index: int, op: Op) -> Noise:
         inputs, weights = [self.noise[source] for source in op.inputs], self.program.weights

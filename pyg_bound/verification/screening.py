@@ -12,7 +12,7 @@ from pyg_bound.program.graphs import Graphs
 from pyg_bound.program.local import FlipEvaluator
 from pyg_bound.program.norms import Drift, Population, obstacle
 from pyg_bound.program.program import Program, margins
-from pyg_bound.verification.features import proved
+from pyg_bound.verification.proved import proved
 
 #: Graphs with fewer nodes have too few flip sets for screening to pay.
 _SMALL = 16

@@ -9,8 +9,8 @@ from torch import Tensor
 from pyg_bound.program.graphs import Graphs
 from pyg_bound.program.influence import Tile, pair_tiles
 from pyg_bound.program.segments import segment_min, smallest, take
-from pyg_bound.verification.features import proved
 from pyg_bound.verification.flip_relaxation import FlipRelaxation
+from pyg_bound.verification.proved import proved
 from pyg_bound.verification.twins import is_canonical
 
 #: Pairs in the graphs of one block of branches, and children that are settled together.

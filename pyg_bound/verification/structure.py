@@ -11,8 +11,9 @@ from pyg_bound.program.graphs import Graphs
 from pyg_bound.program.influence import MAX_SCANNED_NODES
 from pyg_bound.program.program import Program
 from pyg_bound.verification.any_adjacency import any_adjacency_bounds, boxes
-from pyg_bound.verification.features import proved, tighten
+from pyg_bound.verification.features import tighten
 from pyg_bound.verification.leaves import ForwardLeaves, ProgramLeaves
+from pyg_bound.verification.proved import proved
 from pyg_bound.verification.search import FlipSearch, Leaves
 
 #: Larger budgets are bounded as if any adjacency were allowed.

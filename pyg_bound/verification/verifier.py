@@ -13,17 +13,13 @@ from pyg_bound.program.graphs import Graphs
 from pyg_bound.program.parts import parts
 from pyg_bound.program.program import margins
 from pyg_bound.threat import Threat
-from pyg_bound.verification.features import ignores_noise, proved, quick_bounds, tighten
+from pyg_bound.verification.features import ignores_noise, quick_bounds, tighten
 from pyg_bound.verification.own_proof import BringsProof
+from pyg_bound.verification.proved import clear_of_rounding, proved
 from pyg_bound.verification.structure import structure_bound
 
 #: The readings of the models inside wrappers. The keys belong to private copies, which never change.
 _PARTS: WeakKeyDictionary[nn.Module, dict[Threat, Subject]] = WeakKeyDictionary()
-
-
-def clear_of_rounding(bounds: Tensor, logits: Tensor) -> Tensor:
-    """Reads a bound as 0 if float64 rounding alone could have made it positive."""
-    return proved(bounds).where(bounds > 1e-10 * (1 + logits.abs().amax(1)), proved(bounds).clamp(max=0))
 
 
 class Verifier:

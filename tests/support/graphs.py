@@ -16,10 +16,10 @@ from tests.support.zoo import ZOO
 
 
 def build(name, features=3, classes=3, seed=0, scale=1.0):
-    """A zoo model in float64 whose biases and statistics are all non-trivial."""
+    """A model of the zoo, or from a builder, in float64 and with biases and statistics that are all non-trivial."""
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        model = ZOO[name](features, classes).double().eval()
+        model = ZOO.get(name, name)(features, classes).double().eval()
         for path, tensor in model.state_dict().items():
             if path.endswith("running_var"):
                 tensor.uniform_(0.3, 2)
