@@ -1,7 +1,7 @@
 """Holds certified margins against brute force and strong attacks on random models, graphs and threats.
 
 A case is one graph under one round's architecture, weights, threat and effort. The reference uses the model alone: it
-tries every flip set, and then runs PGD with restarts on the clean edges and the worst sets. It exits with 1 on a violation.
+tries every flip set, and then runs PGD with restarts on the clean edges and the worst sets. A violation exits with 1.
 """
 
 import argparse

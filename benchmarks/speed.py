@@ -32,10 +32,12 @@ from pyg_bound.models import GraphClassifier
 
 EPS = Threat(0.02)
 FLIP = Threat(flips=1)
+#: "unprovable" takes each graph through every step of the verifier.
 #: Each feature's threat, its settings, and the most graphs that it is timed on.
 FEATURES: dict[str, tuple[Threat, dict[str, Any], int]] = {
     "fast": (EPS, {"attacks": [], "effort": "fast"}, 10**6),
     "eps": (EPS, {}, 10**6),
+    "unprovable": (Threat(0.5), {"attacks": []}, 10**6),
     "1 flip": (FLIP, {}, 1024),
     "eps, 1 flip": (Threat(0.02, 1), {}, 16),
     "2 flips": (Threat(flips=2), {}, 16),
@@ -56,7 +58,7 @@ _TOOL_GRAPHS = 32
 class Case:
     """``nodes`` is for the dataset ``generated`` alone."""
 
-    dataset: str = "Tox21_AHR"
+    dataset: str = "NCI1"
     layer: str = "gcn"
     width: int = 32
     depth: int = 2
@@ -115,7 +117,7 @@ def forward_pass(model: nn.Module, batches: list[Batch]) -> float:
 def job_of(case: Case, feature: str, interface: str) -> tuple[Callable[[], Any], nn.Module, list[Batch]]:
     threat, settings, most = FEATURES.get(feature, (EPS, {}, _TOOL_GRAPHS))
     model, batches = case.load(most)
-    hook = BoundHook(model, threat, held_out=True, example=molecules(3) if case.nodes > 30 else batches[0], **settings)
+    hook = BoundHook(model, threat, held_out=True, example=batches[0], **settings)
     if feature not in TOOLS and interface == "metric":
         return partial(evaluate, hook, batches), model, batches
     step = partial(TOOLS[feature], hook) if feature in TOOLS else hook
@@ -157,12 +159,13 @@ def tables(base: Case) -> Iterator[tuple[str, dict[str, Case], list[str], list[s
     generated, common = replace(base, dataset="generated"), ["fast", "eps", "1 flip"]
     many = {f"{count:,} graphs": replace(generated, graphs=count) for count in (1000, 10_000, 100_000)}
     large = {f"{count:,} nodes": replace(generated, graphs=1, nodes=count) for count in (1000, 10_000, 100_000)}
-    yield "datasets", datasets, list(FEATURES), ["metric", "transform"]
+    yield "datasets", datasets, [name for name in FEATURES if name != "unprovable"], ["metric", "transform"]
     yield "tools", datasets, list(TOOLS), ["call"]
     yield "command", datasets, common[1:], ["command"]
     yield "models", models, common, ["metric"]
     yield "batches", sizes, common, ["metric", "transform"]
-    yield "scale", many | large, common[:2], ["metric", "transform"]
+    yield "many", many, common[:2], ["metric", "transform"]
+    yield "large", large, [*common[:2], "unprovable"], ["metric", "transform"]
 
 
 def main() -> None:

@@ -1,8 +1,8 @@
 """``BoundHook``: a metric and a transform that attacks, verifies and bounds a graph classifier."""
 
+import copy
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
@@ -15,33 +15,26 @@ from torch_geometric.transforms import BaseTransform
 from pyg_bound.assessment import Settings, assess
 from pyg_bound.attacks.base import Attack, resolve_attacks
 from pyg_bound.bounds import Extent, Limits
-from pyg_bound.bounds.self_certified import Draw
-from pyg_bound.digests import sample_digest, weights_digest
+from pyg_bound.digests import graph_digests
 from pyg_bound.effort import Effort
 from pyg_bound.export import copy_with, feature_dtype, user_features
 from pyg_bound.intake import UNLABELLED, read_graphs, refuse_graphs
 from pyg_bound.lowering import Subject
 from pyg_bound.lowering.copying import unwrap
 from pyg_bound.lowering.follower import Follower
+from pyg_bound.modes import own_modes
 from pyg_bound.program import Block, Graphs, Program
 from pyg_bound.program.parts import budgets
 from pyg_bound.radius import Curve, certified_radius, curve
 from pyg_bound.randomness import private_randomness
 from pyg_bound.report import Report
 from pyg_bound.sensitivity import Sensitivity, analyse
-from pyg_bound.tally import Claim, Tally, build_report
+from pyg_bound.tally import Claim, Tally, build_report, self_certificate
 from pyg_bound.threat import Threat
 from pyg_bound.verification.own_proof import BringsProof
 
 if TYPE_CHECKING:
     from pyg_bound.metric import BoundMetric
-
-
-@contextmanager
-def own_modes() -> Iterator[None]:
-    """Sets aside the caller's inference and gradient modes."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
 
 
 def _checked_gamma(gamma: float | None) -> float | None:
@@ -117,6 +110,7 @@ class BoundHook(BaseTransform):
         self._moving = self.follower if threat.eps else Follower(model, moving, blackbox, forward_kwargs)
         self._tallies: list[Tally] = []
         self._tallied: Subject | None = None
+        self._keeps_keys = False
         if example is not None:
             with own_modes():
                 self.read(example)
@@ -134,16 +128,16 @@ class BoundHook(BaseTransform):
         return self.claim.threat
 
     @property
-    def _draw(self) -> Draw | None:
-        draw = getattr(self.model, "self_certificate", None)
-        return draw if isinstance(draw, Draw) else None
-
-    @property
     def blocks(self) -> list[Block]:
         """The model's blocks with their roles, shapes and norms. A black box has none."""
         with own_modes():
             program = self.follower.current().program
         return [] if program is None else list(program.blocks)
+
+    @property
+    def num_updates(self) -> int:
+        """The batches since the last :meth:`reset`."""
+        return len(self._tallies)
 
     def read(self, data: Data) -> tuple[Subject, Graphs]:
         """The model as it is now, and a checked copy of the graphs."""
@@ -160,17 +154,15 @@ class BoundHook(BaseTransform):
             found = assess(subject, graphs, allowed, self.settings, feature_dtype(data))
             margins = torch.stack([found.clean, found.attacked, found.certified], 1).cpu()
             extent = Extent.of(graphs, allowed, subject.program)
-            digest = 0 if self._draw is None else sample_digest(graphs)
+            keys = graph_digests(graphs) if self._keeps_keys or self_certificate(self.model) else []
         self._tallied = subject
-        self._tallies.append(Tally(graphs.y.cpu(), margins, found.finder, found.failures, extent, digest))
+        self._tallies.append(Tally(graphs.y.cpu(), margins, found.finder, found.failures, extent, keys))
 
     def compute(self) -> Report:
         """The report on every graph since the last :meth:`reset`."""
         tallies, program = self.sample()
         with own_modes():
-            draw = self._draw
-            current = draw if draw is not None and draw.weights == weights_digest(self.model) else None
-            return build_report(Tally.merged(tallies), program, self.claim, current)
+            return build_report(Tally.merged(tallies), self.model, program, self.claim)
 
     def sample(self) -> tuple[list[Tally], Program | None]:
         """Each batch's results since the last :meth:`reset`, and the program that they hold for."""
@@ -235,7 +227,9 @@ class BoundHook(BaseTransform):
         """
         from pyg_bound.metric import BoundMetric
 
-        return BoundMetric(self, value, num_graphs, process_group)
+        own = copy.copy(self)
+        own._keeps_keys = True
+        return BoundMetric(own, value, num_graphs, process_group)
 
     def __repr__(self) -> str:
         settings = self.settings

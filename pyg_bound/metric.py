@@ -1,9 +1,8 @@
 """``BoundHook`` as a torchmetrics ``Metric``, whose sample may be spread over processes."""
 
-import copy
 import hashlib
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -13,13 +12,11 @@ from scipy.special import bdtr
 from torch import Tensor
 from torch_geometric.data import Data
 
-from pyg_bound.digests import graph_digests
 from pyg_bound.errors import unknown_name
-from pyg_bound.intake import read_graphs
+from pyg_bound.modes import own_modes
 from pyg_bound.program import Program
 from pyg_bound.report import Report
 from pyg_bound.tally import Tally, build_report
-from pyg_bound.threat import Threat
 
 try:
     from torchmetrics import Metric
@@ -34,19 +31,10 @@ VALUES = ("bound", "verified_error", "attacked_error", "clean_error", "majority_
 
 @dataclass(frozen=True)
 class _Share:
-    """One rank's results, a hash of each graph, and what identifies the model and the claim."""
+    """One rank's results, and what identifies the model and the claim."""
 
     tally: Tally
-    keys: list[int]
     identity: tuple[str, Any]
-
-
-@dataclass
-class _Seen:
-    """Each batch's graph hashes. As plain attributes of a metric that the model contains, they and their count
-    would look like a change to the model, and have it lowered again on every batch."""
-
-    keys: list[list[int]] = field(default_factory=list)
 
 
 class BoundMetric(Metric):
@@ -62,37 +50,35 @@ class BoundMetric(Metric):
             raise ValueError(f"num_graphs must be a whole number from 1 up, not {num_graphs!r}")
         # The state is not tensors to reduce, so compute() gathers it. A cache would let one rank skip that.
         super().__init__(sync_on_compute=False, compute_with_cache=False, process_group=process_group)
-        self.hook, self.value, self.num_graphs = copy.copy(hook), value, num_graphs
+        self.hook, self.value, self.num_graphs = hook, value, num_graphs
         self.report: Report | None = None
-        self._seen = _Seen()
 
-    _update_count = property(lambda self: len(self._seen.keys), lambda self, _: None)  # type: ignore[assignment]
+    # As an attribute of a metric that the model contains, a count would look like a change to the model.
+    _update_count = property(lambda self: self.hook.num_updates, lambda self, _: None)  # type: ignore[assignment]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_seen": _Seen(), "_forward_cache": None}
+        return {**super().__getstate__(), "_forward_cache": None}
 
     def update(self, data: Data) -> None:
         self.hook.update(data)
-        self._seen.keys.append(graph_digests(read_graphs(data, Threat())))
 
     def forward(self, data: Data) -> Tensor | dict[str, Tensor]:
         """Updates, and returns the values of this batch alone."""
         self.update(data)
-        with torch.inference_mode(False), torch.no_grad():
+        with own_modes():
             tallies, program = self.hook.sample()
-            values = self._scalars(build_report(tallies[-1], program, self.hook.claim))
+            values = self._scalars(build_report(tallies[-1], self.hook.model, program, self.hook.claim))
         self._forward_cache = values  # type: ignore[assignment]
         return values
 
     def reset(self) -> None:
         super().reset()
         self.hook.reset()
-        self._seen = _Seen()
 
     def compute(self) -> Tensor | dict[str, Tensor]:
         """Every rank must call it, and each gets the same result."""
         self.report = None
-        with torch.inference_mode(False), torch.no_grad():
+        with own_modes():
             own, program = self._share()
             gathered = self._gather(own)
             if failure := next((each for each in gathered if isinstance(each, Exception)), None):
@@ -101,7 +87,7 @@ class BoundMetric(Metric):
             if not shares:
                 raise RuntimeError("compute() was called before update(): there are no graphs to report on")
             tally, notes = _merge(shares, self.num_graphs)
-            report = None if own is None else build_report(tally, program, self.hook.claim)
+            report = None if own is None else build_report(tally, self.hook.model, program, self.hook.claim)
             if len(shares) < len(gathered):
                 # A rank that saw no graph has not read the model.
                 report = next(each for each in self._gather(report) if each is not None)
@@ -110,7 +96,7 @@ class BoundMetric(Metric):
         return self._scalars(report)
 
     def _share(self) -> tuple[_Share | Exception | None, Program | None]:
-        if not self._seen.keys:
+        if not self.hook.num_updates:
             return None, None
         try:
             tallies, program = self.hook.sample()
@@ -118,8 +104,7 @@ class BoundMetric(Metric):
             # Raising here would leave the other ranks waiting.
             return error, None
         model = self.hook.follower.fingerprint() if program is None else _digest(program)
-        keys = [key for batch in self._seen.keys for key in batch]
-        return _Share(Tally.merged(tallies), keys, (model, self.hook.claim)), program
+        return _Share(Tally.merged(tallies), (model, self.hook.claim)), program
 
     def _gather(self, item: Any) -> list[Any]:
         if not (dist.is_available() and dist.is_initialized()):
@@ -143,12 +128,12 @@ def _digest(program: Program) -> str:
 def _merge(shares: list[_Share], num_graphs: int | None) -> tuple[Tally, list[str]]:
     if any(share.identity != shares[0].identity for share in shares):
         raise RuntimeError("the ranks hold different weights, buffers or hook settings, so no one model was assessed")
-    tally, kept = Tally.merged([share.tally for share in shares]), distinct_draws([s.keys for s in shares], num_graphs)
+    tally = Tally.merged([share.tally for share in shares])
+    kept = distinct_draws([share.tally.keys for share in shares], num_graphs)
     notes = []
     if (dropped := len(tally.label) - len(kept)) and num_graphs is None:
         notes.append(f"{dropped} graph(s) repeated across ranks were counted once; num_graphs= states the true size.")
-    finder = [tally.finder[position] for position in kept]
-    return replace(tally, label=tally.label[kept], margins=tally.margins[kept], finder=finder), notes
+    return tally.select(kept), notes
 
 
 def distinct_draws(ranks: list[list[int]], num_graphs: int | None) -> list[int]:

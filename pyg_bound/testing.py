@@ -17,6 +17,7 @@ from pyg_bound.lowering import Replica, Subject
 from pyg_bound.lowering.blackbox import disagree
 from pyg_bound.lowering.copying import private_copy, require_initialised
 from pyg_bound.lowering.probes import probe
+from pyg_bound.modes import own_modes
 from pyg_bound.program.graphs import Graphs
 from pyg_bound.program.norms import Drift, Population, obstacle
 from pyg_bound.program.program import Program, spectral_norm
@@ -60,7 +61,7 @@ def check_rule(
         raise ValueError(f"trials must be at least 1, not {trials!r}")
     require_initialised(layer)
     threat = Threat(eps)
-    with torch.inference_mode(False), torch.no_grad(), private_randomness(seed):
+    with own_modes(), private_randomness(seed):
         given = read_graphs(example, threat)
         model = _Classifier(private_copy(layer), call or _call_by_name, given)
         for trial in range(trials):

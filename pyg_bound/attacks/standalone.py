@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
 from torch import nn
 from torch_geometric.data import Data
 
@@ -16,6 +15,7 @@ from pyg_bound.export import copy_with, feature_dtype, user_features
 from pyg_bound.intake import read_graphs, with_targets
 from pyg_bound.lowering import Replica
 from pyg_bound.lowering.lower import subject_or_black_box
+from pyg_bound.modes import own_modes
 from pyg_bound.program.parts import budgets, parts
 from pyg_bound.program.program import margins
 from pyg_bound.threat import Threat
@@ -37,7 +37,7 @@ def attack(
     graphs, a warning names it.
     """
     chosen = resolve_attacks(attacks)
-    with torch.inference_mode(False), torch.no_grad():
+    with own_modes():
         replica = Replica(model, forward_kwargs)
         graphs = read_graphs(data, threat, replica.device)
         subject = subject_or_black_box(replica, graphs, threat)

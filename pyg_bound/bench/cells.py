@@ -59,10 +59,9 @@ def build_model(cell: Cell, training: Dataset, *, train: bool, registered_only: 
 
 def train_cell(cell: Cell, dataset: Dataset, *, registered_only: bool = False) -> bytes:
     """The trained weights, as the content of a safetensors file."""
-    with _one_thread(), tempfile.TemporaryDirectory() as scratch:
+    with _one_thread():
         model = build_model(cell, split(cell, dataset)[0], train=True, registered_only=registered_only)
-        save_weights(model, path := Path(scratch, "weights.safetensors"))
-        return path.read_bytes()
+        return serialised(model, checksum=False)
 
 
 def evaluate_cell(

@@ -67,7 +67,7 @@ class Posterior:
         low, step = torch.full_like(gammas, -_RANGE), 2 * _RANGE / _GRID
         best = torch.zeros_like(shares)
         for _ in range(4):
-            exponents = low[:, None] + step * torch.arange(_GRID)
+            exponents = low[:, None] + step * torch.arange(_GRID, dtype=torch.float64)
             tried = (shares[..., None] * 2**exponents).minimum(cap[..., None])
             feasible = math.sqrt(2) * self.drift(tried.flatten(1)).view_as(exponents) <= gammas[:, None] / 2
             last = feasible.cumprod(1).sum(1, keepdim=True) - 1

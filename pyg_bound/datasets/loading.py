@@ -40,4 +40,4 @@ def load_dataset(name: str = "digits", root: str | os.PathLike[str] | None = Non
     """
     root = root or os.environ.get("PYG_BOUND_DATA")
     graphs = digit_graphs() if name == "digits" else tu_graphs(name, Path(root) if root else None)
-    return Dataset(name, graphs, graphs[0].num_features, 1 + max(int(graph.y) for graph in graphs))
+    return Dataset(name, graphs, graphs[0].num_features, 1 + int(torch.cat([graph.y for graph in graphs]).max()))

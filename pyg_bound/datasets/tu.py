@@ -1,17 +1,16 @@
-"""TU datasets (Morris et al. 2020) through PyG, with nothing written beside the user's files."""
+"""TU datasets (Morris et al. 2020), as the graphs that PyG's ``TUDataset`` gives, with nothing written beside them."""
 
 import re
-import tempfile
 import warnings
-from contextlib import redirect_stderr
-from io import StringIO
 from pathlib import Path
 
 import numpy as np
 import platformdirs
 import torch
+from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.datasets import TUDataset
+from torch_geometric.utils import coalesce, cumsum, one_hot, remove_self_loops
 
 from pyg_bound.errors import unknown_name
 
@@ -19,6 +18,8 @@ from pyg_bound.errors import unknown_name
 WELL_KNOWN = ("AIDS", "COLLAB", "DD", "ENZYMES", "IMDB-BINARY", "MUTAG", "Mutagenicity", "NCI1", "NCI109", "PROTEINS")
 _REQUIRED = ("A", "graph_indicator", "graph_labels")
 _OPTIONAL = ("node_labels", "edge_labels")
+#: Numbers in the one-hot features of a whole dataset: 4 GB.
+MAX_ONE_HOT = 2**30
 
 
 def tu_graphs(name: str, root: Path | None) -> list[Data]:
@@ -31,19 +32,34 @@ def tu_graphs(name: str, root: Path | None) -> list[Data]:
         local = [path.parent.name for path in root.glob("*/raw")]
         raise ValueError(f"{unknown_name('dataset', name, ['digits', *local])} Looked for {raw}.")
     paths = {part: raw / f"{name}_{part}.txt" for part in _REQUIRED + _OPTIONAL}
-    lines = {part: _read_lines(path) for part, path in paths.items() if part in _REQUIRED or path.exists()}
-    _require_consistent({part: _table(lines[part], paths[part]) for part in lines}, paths)
-    # PyG drops a last line that has no line end, so it reads a clean copy.
-    with tempfile.TemporaryDirectory() as scratch, redirect_stderr(StringIO()):
-        (copy := Path(scratch, name, "raw")).mkdir(parents=True)
-        for part in lines:
-            (copy / paths[part].name).write_text("\n".join(lines[part]) + "\n")
-        graphs = list(TUDataset(scratch, name))
-    for graph in graphs:
-        if graph.x is None or not graph.x.size(1):
-            # Degrees would leak the clean structure, so featureless nodes all look alike.
-            graph.x = torch.ones(graph.num_nodes, 1)
-    return graphs
+    tables = {part: _read_table(path) for part, path in paths.items() if part in _REQUIRED or path.exists()}
+    _require_consistent(tables, paths)
+    owner = torch.from_numpy(tables["graph_indicator"][:, 0] - 1)
+    x, attrs = (_one_hot(tables[part], paths[part]) if part in tables else None for part in _OPTIONAL)
+    # Degrees would leak the clean structure, so featureless nodes all look alike.
+    x = torch.ones(len(owner), 1, dtype=torch.float32) if x is None else x
+    edges, attrs = coalesce(*remove_self_loops(torch.from_numpy(tables["A"].T - 1), attrs), len(owner))
+    sizes, edge_owner = owner.bincount(), owner[edges[0]]
+    counts = edge_owner.bincount(minlength=len(sizes)).tolist()
+    columns = zip(
+        x.split(sizes.tolist()),
+        (edges - cumsum(sizes)[edge_owner]).split(counts, 1),
+        [None] * len(sizes) if attrs is None else attrs.split(counts),
+        torch.from_numpy(tables["graph_labels"]).unique(return_inverse=True)[1],
+        strict=True,
+    )
+    return [Data(x, edge_index.contiguous(), edge_attr, y) for x, edge_index, edge_attr, y in columns]
+
+
+def _one_hot(labels: np.ndarray, path: Path) -> Tensor:
+    """Each column, counted from its least value, as PyG encodes it."""
+    width = sum(int(column.max()) - int(column.min()) + 1 for column in labels.T)
+    if len(labels) * width > MAX_ONE_HOT:
+        raise ValueError(
+            f"{path} has labels from {labels.min()} to {labels.max()}, whose one-hot rows would hold more than "
+            f"{MAX_ONE_HOT:,} numbers. Is one mistyped?"
+        )
+    return torch.cat([one_hot(torch.from_numpy(column - column.min()), dtype=torch.float32) for column in labels.T], 1)
 
 
 def _download(name: str) -> Path:
@@ -60,14 +76,11 @@ def _download(name: str) -> Path:
     return root
 
 
-def _read_lines(path: Path) -> list[str]:
+def _read_table(path: Path) -> np.ndarray:
     try:
-        return [line for line in map(str.strip, path.read_text("utf-8-sig").splitlines()) if line]
+        lines = filter(None, map(str.strip, path.read_text("utf-8-sig").splitlines()))
     except (OSError, UnicodeDecodeError) as error:
         raise ValueError(f"{path} cannot be read: {error}") from error
-
-
-def _table(lines: list[str], path: Path) -> np.ndarray:
     try:
         with warnings.catch_warnings(action="error"):
             return np.loadtxt(lines, dtype=np.int64, delimiter=",", ndmin=2, comments=None)
@@ -76,10 +89,13 @@ def _table(lines: list[str], path: Path) -> np.ndarray:
 
 
 def _require_consistent(tables: dict[str, np.ndarray], paths: dict[str, Path]) -> None:
-    """PyG would read files that disagree as other graphs, or fail far from the cause."""
+    """Files that disagree would be read as other graphs, or fail far from the cause."""
     edges, owner = tables["A"] - 1, tables["graph_indicator"][:, 0]
     if owner[0] != 1 or not np.isin(np.diff(owner), (0, 1)).all():
         raise ValueError(f"{paths['graph_indicator']} must number the graphs 1, 2, … in order.")
+    for part in ("graph_indicator", "graph_labels"):
+        if tables[part].shape[1] != 1:
+            raise ValueError(f"{paths[part]} must have one number in each row.")
     counts = {"graph_labels": owner[-1], "node_labels": len(owner), "edge_labels": len(edges)}
     for part, count in counts.items():
         if part in tables and len(tables[part]) != count:

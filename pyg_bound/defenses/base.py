@@ -2,6 +2,7 @@
 
 import copy
 import math
+import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import ClassVar, TypeVar
@@ -16,6 +17,7 @@ from pyg_bound.errors import unknown_name
 from pyg_bound.intake import UNLABELLED, read_graphs, refuse_graphs
 from pyg_bound.lowering.calling import call
 from pyg_bound.models import GraphClassifier
+from pyg_bound.modes import own_modes
 from pyg_bound.program.graphs import Graphs
 from pyg_bound.randomness import private_randomness
 from pyg_bound.threat import Threat
@@ -118,23 +120,26 @@ def defend(
     """A defended model, trained on ``graphs`` and in eval mode.
 
     Args:
-        model: A model, of which a copy is trained, or a function that builds one under ``seed``. By
-            default the defense picks an architecture for the threat.
+        model: A model, of which a copy is trained, or a function that builds one with torch and NumPy seeded.
+            By default the defense picks an architecture for the threat.
         num_classes: For that architecture. By default one more than the largest label.
         train: If False the model is only built, ready for stored weights.
     """
     chosen, listed = resolve_defense(defense), list(graphs)
     if not listed:
         raise ValueError("there are no graphs to train on")
-    with torch.inference_mode(False), torch.enable_grad():
+    with own_modes(gradients=True):
         data = read_graphs(Batch.from_data_list(listed), threat)
         refuse_graphs(data.y == UNLABELLED, "has no label y, which training needs")
         with private_randomness(seed):
+            # PyG names a Sequential's generated forward by a draw from `random`, which must not repeat.
+            random.seed()
             if model is None:
                 base = chosen.architecture(data, num_classes or int(data.y.max()) + 1, threat)
             else:
                 base = copy.deepcopy(model) if isinstance(model, nn.Module) else model()
             defended = chosen.wrap(base, threat)
+            random.seed(seed)
             if train:
                 weight = next(defended.parameters(), data.y.float())
                 data = data.to(weight.device, weight.dtype)

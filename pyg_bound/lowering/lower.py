@@ -17,6 +17,7 @@ from pyg_bound.lowering.ranges import output_faults
 from pyg_bound.lowering.recording import Recording, record
 from pyg_bound.lowering.replica import Replica
 from pyg_bound.lowering.state import memory_faults
+from pyg_bound.modes import own_modes
 from pyg_bound.program.graphs import Graphs
 from pyg_bound.program.ops import Input, Lookup
 from pyg_bound.program.program import Program
@@ -43,6 +44,7 @@ class Subject:
 
     @staticmethod
     def of(replica: Replica, example: Graphs, threat: Threat, blackbox: bool = False) -> "Subject":
+        replica.require_room(example)
         with private_randomness():
             faults = _behaviour_faults(replica, example)
             if blackbox:
@@ -65,6 +67,7 @@ class Subject:
 
     def require_fit(self, graphs: Graphs) -> None:
         """Refuses graphs on which the program would not stand for the model."""
+        self.replica.require_room(graphs)
         if self.program is None:
             return
         read = {(op.kind, op.name) for op in self.program.ops if isinstance(op, Input) and op.name}
@@ -90,6 +93,7 @@ class Subject:
 
 def subject_or_black_box(replica: Replica, graphs: Graphs, threat: Threat) -> Subject:
     """For uses that a black box serves too, if less well."""
+    replica.require_room(graphs)
     example = graphs.select(graphs.indices[:3])
     try:
         return Subject.of(replica, example, threat)
@@ -165,7 +169,7 @@ def lower(
         UnsupportedModelError: With every cause, if the model cannot be read soundly under ``threat``.
     """
     threat = threat or Threat()
-    with torch.inference_mode(False), torch.no_grad():
+    with own_modes():
         replica = Replica(model, forward_kwargs)
         program = Subject.of(replica, read_graphs(example, threat, replica.device), threat).program
     assert program is not None

@@ -8,6 +8,7 @@ from torch_geometric.data import Batch
 
 from pyg_bound.errors import InvalidGraphError, UnsupportedModelError
 from pyg_bound.export import to_batch
+from pyg_bound.intake import refuse_graphs
 from pyg_bound.lowering.calling import arguments, parameters_of, scores_in
 from pyg_bound.lowering.copying import private_copy, require_initialised, unwrap
 from pyg_bound.lowering.precision import Float64
@@ -16,6 +17,9 @@ from pyg_bound.program.graphs import Graphs
 from pyg_bound.program.program import as_logits
 
 _FAILURES = (RuntimeError, LookupError, AttributeError, TypeError, ValueError, AssertionError)
+#: One graph's nodes and edges, times the model's width.
+MAX_GRAPH_NUMBERS = 2**28
+_LEAST_WIDTH = 16
 
 
 class Replica:
@@ -36,6 +40,13 @@ class Replica:
 
     def has_weights_of(self, other: "Replica") -> bool:
         return same(self._weights, other._weights)
+
+    def require_room(self, graphs: Graphs) -> None:
+        """Refuses a graph that is too large. A batch is cut into parts, but a graph never is."""
+        width = max([_LEAST_WIDTH, *(min(weight.shape) for weight in self._weights.values() if weight.dim() == 2)])
+        most = MAX_GRAPH_NUMBERS // width
+        cause = f"has more than {most:,} nodes and edges together, which is the limit at a width of {width}"
+        refuse_graphs(graphs.sizes + graphs.edge_ptr.diff() > most, cause)
 
     def arguments(self, batch: Batch) -> tuple[list[Any], dict[str, Any]]:
         return arguments(self._parameters, batch, self.forward_kwargs)

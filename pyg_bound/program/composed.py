@@ -17,7 +17,7 @@ from pyg_bound.program.wiring import Wiring, degree_factor
 #: The most numbers that the values under all single flips could need.
 _MAX_TABLES = 2**28
 #: Candidates in one chunk, times nodes, times width.
-_CHUNK = 2**22
+_CHUNK = 2**21
 
 
 @dataclass(frozen=True)

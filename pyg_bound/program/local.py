@@ -61,7 +61,7 @@ class FlipEvaluator:
         reached = self._walks[flips + take(graphs.ptr, owner)[:, None, None]].sum((1, 2)).minimum(sizes)
         if any(op.wiring.kind == "pool" and not isinstance(op, Mix) for op in self.program.wired_ops):
             reached = sizes
-        entries = reached * take(1 + graphs.edge_ptr.diff() / graphs.sizes, owner)
+        entries = reached * take(1 + graphs.edge_ptr.diff().float() / graphs.sizes, owner)
         costs = entries * max(self.program.widths) / 3 + sizes
         return as_logits(torch.cat([self._outputs(owner[part], flips[part]) for part in chunks(costs, _CHUNK)]))
 

@@ -43,7 +43,7 @@ class TunableBound:
     def start(enclosure: Enclosure, cone_rows: int) -> "TunableBound":
         program, graphs, bound = enclosure.program, enclosure.graphs, TunableBound(enclosure, {}, {}, {})
         rivals, features = program.num_classes - 1, 1 if graphs.x is None else graphs.x.size(1)
-        allowance = (_MAX_NUMBERS / features / graphs.sizes).clamp(max=cone_rows * _ALLOWANCE_SHARE) / rivals
+        allowance = (_MAX_NUMBERS / features / graphs.sizes.float()).clamp(max=cone_rows * _ALLOWANCE_SHARE) / rivals
         for index, op in enumerate(program.ops):
             if not isinstance(op, Activate) or index not in enclosure.steps:
                 continue

@@ -21,6 +21,7 @@ class Enclosure:
 
     Attributes:
         node_eps: How far each node's features may move, or None if none does.
+        centres: The middle of each value. Only the output's and those around activations need have any columns.
         moves: Which values can differ from their centres.
         steps: The linearisation of each nonlinear step that the attacker can reach.
         spans: The range of each value that feeds an activation in ``steps``, and maybe of others.

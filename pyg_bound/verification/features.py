@@ -42,14 +42,14 @@ def rival_bounds(enclosure: Enclosure) -> Tensor:
         op = program.ops[index]
         return op.function(program.weights).pull_back(coefficient, enclosure.spans[op.inputs[0]], None)  # type: ignore[attr-defined]
 
-    step = max(1, _COEFFICIENTS // max(1, *(centre.numel() for centre in enclosure.centres)))
+    step = max(1, _COEFFICIENTS // max(1, max(map(len, enclosure.centres)) * max(program.widths)))
     starts = range(0, program.num_classes - 1, step)
     return torch.cat([rival_leads(enclosure, lines, slice(start, start + step))[0] for start in starts], 1)
 
 
 def quick_bounds(program: Program, graphs: Graphs, eps: Tensor | float) -> Tensor:
     """:func:`rival_bounds` from one differentiable pass."""
-    return rival_bounds(Relaxation(program, graphs, radii(eps, program, graphs)))
+    return rival_bounds(Relaxation(program, graphs, radii(eps, program, graphs), lean=True))
 
 
 def ignores_noise(program: Program, graphs: Graphs, eps: float) -> Tensor:
@@ -76,7 +76,8 @@ def tighten(
     if not len(graphs) or not (effort.cone_rows or effort.slope_steps):
         return bounds
     refine = partial(back_substitute, cone_rows=effort.cone_rows) if effort.cone_rows else None
-    relaxation = Relaxation(program, graphs, radii(eps, program, graphs), refine, override and override(graphs))
+    boxes = override and override(graphs)
+    relaxation = Relaxation(program, graphs, radii(eps, program, graphs), refine, boxes, lean=True)
     if refine is not None:
         bounds = bounds.maximum(proved(rival_bounds(relaxation)).amin(1))
     tunable = graphs.sizes * (program.num_classes - 1) * sum(program.widths) <= MAX_TUNED_NUMBERS

@@ -14,7 +14,6 @@ from pyg_bound.program.segments import chunks, smallest, take
 from pyg_bound.verification.features import quick_bounds, tighten
 from pyg_bound.verification.flip_relaxation import FlipRelaxation, relax_flips
 from pyg_bound.verification.proved import proved
-from pyg_bound.verification.screening import Screen
 from pyg_bound.verification.twins import NO_TWIN, previous_twins
 
 #: Nodes in one chunk of leaves that are tightened together.
@@ -46,7 +45,7 @@ class ProgramLeaves:
         self.twins = previous_twins(graphs)
         self._evaluator = None if eps else FlipEvaluator(program, graphs)
         self._composable = ComposedEvaluator.suits(program, graphs.sizes)
-        self._screen: tuple[int, Screen] | None = None
+        self._composer: tuple[int, ComposedEvaluator] | None = None
 
     def relax(self, owner: Tensor, flips: Tensor, known: Tensor, budget: int) -> FlipRelaxation:
         if self.program.has_edge_values:
@@ -55,9 +54,9 @@ class ProgramLeaves:
 
     def bounds(self, owner: Tensor, flips: Tensor) -> Tensor:
         if self._evaluator is not None and flips.size(1) > 1 and self._composable[graph := int(owner[0])]:
-            if self._screen is None or self._screen[0] != graph:
-                self._screen = graph, Screen(self.program, self.graphs.select(owner[:1]), self.threshold)
-            return self._screen[1].bounds(flips)
+            if self._composer is None or self._composer[0] != graph:
+                self._composer = graph, ComposedEvaluator(self.program, self.graphs.select(owner[:1]))
+            return proved(margins(self._composer[1].logits(flips), take(self.graphs.y, owner)))
         if self._evaluator is not None:
             return proved(margins(self._evaluator.logits(owner, flips), take(self.graphs.y, owner)))
         bounds = on_flipped(

@@ -40,7 +40,10 @@ Override = Callable[[WiredOp, Interval], Interval]
 
 
 class Relaxation(Enclosure):
-    """Encloses each value when every node of graph g moves by at most ``eps[g]``."""
+    """Encloses each value when every node of graph g moves by at most ``eps[g]``.
+
+    With ``lean`` it forgets each value that the backward half does not read, and ``span`` may not be called later.
+    """
 
     def __init__(
         self,
@@ -49,11 +52,14 @@ class Relaxation(Enclosure):
         eps: Tensor | None,
         refine: Refiner | None = None,
         override: Override | None = None,
+        lean: bool = False,
     ) -> None:
         super().__init__(program, graphs, None if eps is None else take(eps, graphs.batch), [], [], {}, {})
         self._refine = refine
         self.noise: list[Noise] = []
         self._images: dict[int, Callable[[], Interval]] = {}
+        last_use = {source: index for index, op in enumerate(program.ops) for source in op.inputs}
+        curved = {at for index, op in enumerate(program.ops) if isinstance(op, Activate) for at in (index, *op.inputs)}
         for index, op in enumerate(program.ops):
             if override is not None and is_propagation(op):
                 box = override(op, self.span(op.inputs[0]))
@@ -67,6 +73,10 @@ class Relaxation(Enclosure):
             self.centres.append(centre)
             self.noise.append(noise)
             self.moves.append(bool(noise))
+            for source in (at for at in op.inputs if lean and last_use[at] == index):
+                self.noise[source] = Noise()
+                if source not in curved:
+                    self.centres[source] = centre.new_empty(len(self.centres[source]), 0)
 
     def span(self, index: int) -> Interval:
         if index not in self.spans:

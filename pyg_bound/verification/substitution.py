@@ -30,7 +30,7 @@ def cone_costs(enclosure: Enclosure, index: int) -> Tensor:
             pattern = op.wiring.pattern(graphs, program.dtype)
             size = pattern.total(take(size, pattern.source)).minimum(take(graphs.sizes, row_owner(level, graphs)))
         sizes.append(size)
-    density = 1 + graphs.edge_ptr.diff() / graphs.sizes
+    density = 1 + graphs.edge_ptr.diff().float() / graphs.sizes
     return sizes[index].clamp(min=1) * take(density, row_owner(program.levels[index], graphs))
 
 

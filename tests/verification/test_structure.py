@@ -1,4 +1,3 @@
-from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -12,14 +11,12 @@ from pyg_bound.intake import read_graphs
 from pyg_bound.program import influence
 from pyg_bound.program.influence import pair_tiles
 from pyg_bound.program.intervals import Interval
-from pyg_bound.program.local import FlipEvaluator
 from pyg_bound.program.ops import Mix, is_propagation
 from pyg_bound.program.program import margins
 from pyg_bound.verification import feature_bound
 from pyg_bound.verification.any_adjacency import any_adjacency_bounds
 from pyg_bound.verification.flip_relaxation import relax_flips
 from pyg_bound.verification.rewired import any_range, flipped_range
-from pyg_bound.verification.screening import Screen
 from pyg_bound.verification.structure import structure_bound
 from pyg_bound.verification.twins import is_canonical, previous_twins
 from tests.support.graphs import SEEDS, build, case, flip_sets, labelled_by, margin, pgd, rewirings, undirected
@@ -172,19 +169,6 @@ def test_running_out_of_effort_leaves_a_robust_graph_unproved():
     model.head.bias.data[listed[0].y] += 0.01 - margin(model, rewirings(listed[0], 2)).min().item()
     verdicts = [BoundHook(model, Threat(flips=2), effort=Effort(0, 0, work))(listed[0]) for work in (50, 50_000)]
     assert [bool(out.certified_margin > 0) for out in verdicts] == [False, True]
-
-
-@pytest.mark.parametrize("name", ["gcn", "gin", "sage", "cheb", "mpgnn", "guarded-mean"])
-def test_float32_screening_errs_low_and_never_decides(name):
-    _, program, _, graph = case(name, 7, (16,))
-    flips = flip_sets(16, 2)
-    exact = margins(FlipEvaluator(program, graph).logits(flips[:, 0, 0] * 0, flips), graph.y.expand(len(flips)))
-    for threshold in (float(exact.min()) - 1e-9, float(exact.quantile(0.01))):
-        for mode in (nullcontext(), torch.autocast("cpu")):
-            with mode:
-                bounds = Screen(program, graph, threshold).bounds(flips)
-            assert (bounds <= exact + 1e-11).all()
-            assert torch.equal(bounds > threshold + 1e-11, exact > threshold + 1e-11)
 
 
 @pytest.mark.parametrize("name", ["gcn", "gcn-no-loops", "sage", "affine-normalised"])
