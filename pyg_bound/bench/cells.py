@@ -18,7 +18,8 @@ import pyg_bound
 from pyg_bound.bench.plugins import resolve_defense, resolve_model
 from pyg_bound.bench.records import BoundRecord, Cell, MatrixRecord, Measurements
 from pyg_bound.datasets import Dataset
-from pyg_bound.defenses import defend, load_weights, save_weights
+from pyg_bound.defenses import defend, load_weights
+from pyg_bound.defenses.weights import serialised
 from pyg_bound.hook import BoundHook
 from pyg_bound.report import Report
 

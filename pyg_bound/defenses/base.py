@@ -135,7 +135,7 @@ def defend(
             # PyG names a Sequential's generated forward by a draw from `random`, which must not repeat.
             random.seed()
             if model is None:
-                base = chosen.architecture(data, num_classes or int(data.y.max()) + 1, threat)
+                base = chosen.architecture(data, num_classes or int(data.y.max()) + 1, threat).to(data.device)
             else:
                 base = copy.deepcopy(model) if isinstance(model, nn.Module) else model()
             defended = chosen.wrap(base, threat)

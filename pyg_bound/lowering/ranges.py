@@ -5,6 +5,7 @@ from math import inf, isnan
 from typing import Any
 
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from pyg_bound.errors import Fault
 from pyg_bound.lowering.precision import RESHAPES, Float64
@@ -47,19 +48,21 @@ class _Ranges(Float64):
 
     def __init__(self) -> None:
         super().__init__()
-        self._ranges: dict[int, tuple[Tensor, Range]] = {}
+        self._ranges = WeakIdKeyDictionary()
 
     def of(self, value: Any) -> Range:
         if isinstance(value, list | tuple):
             return _hull(end for item in value for end in self.of(item)) if value else _ANY
-        return (value, value) if isinstance(value, int | float) else self._ranges.get(id(value), (value, _ANY))[1]
+        if isinstance(value, Tensor):
+            return self._ranges.get(value, _ANY)
+        return (value, value) if isinstance(value, int | float) else _ANY
 
     def run(self, func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         found = self._range(name, args or (kwargs.get("input"),), kwargs)
         result = super().run(func, name, args, kwargs)
         for tensor in result if isinstance(result, tuple) else (result,):
             if isinstance(tensor, Tensor):
-                self._ranges[id(tensor)] = (tensor, found)
+                self._ranges[tensor] = found
         return result
 
     def _range(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Range:

@@ -5,6 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+#: A CPU's chunks are sized for its cache. A GPU waits on launches unless they are this much larger.
+_GPU_CHUNKS = 16
+
 
 def offsets(counts: Tensor) -> Tensor:
     """Segment boundaries ``[0, c0, c0 + c1, …]``."""
@@ -61,6 +64,7 @@ def distinct_rows(values: Tensor) -> tuple[Tensor, Tensor]:
 
 def chunks(costs: Tensor, limit: float) -> Iterator[slice]:
     """Consecutive runs of items that cost about ``limit`` together, each at least one item long."""
+    limit *= _GPU_CHUNKS if costs.is_cuda else 1
     before = costs.cumsum(0) - costs
     start = 0
     for length in torch.unique_consecutive(before // limit, return_counts=True)[1].tolist():
