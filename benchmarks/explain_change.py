@@ -27,7 +27,9 @@ from pyg_bound.program.graphs import Graphs
 EACH, SIZE = 5, 3
 MODELS = [("gcn", 2, "mean"), ("gin", 3, "sum")]
 SUBSETS = torch.tensor(list(combinations(range(2 * EACH), SIZE)))
-OURS = "convex"
+OURS, MATCHED = "convex", "convex, a goal for each metric"
+COMPARISONS = [(OURS, "model", "none"), (MATCHED, "model", "none"), (OURS, "contributions", "none")]
+COMPARISONS += [*((OURS, swaps, swaps) for swaps in SWAPS), ("exhaustive", "model", "model")]
 
 
 def draw_pairs(model: nn.Module, listed: list[Data], count: int) -> tuple[Graphs, Graphs]:
@@ -88,7 +90,7 @@ def compare(results: list[ChangeExplanation], scorers: list[Scored]) -> dict[str
     found[OURS] = [own(scorer, "both") for scorer in scorers]
     for kls, scorer, result in zip(found[OURS], scorers, results, strict=True):
         kls[-1] = scorer.measure(result.selection.index)  # What explain_change itself returned.
-    found[f"{OURS}, a goal for each metric"] = [torch.cat([own(s, "applied"), own(s, "undone")], 1) for s in scorers]
+    found[MATCHED] = [torch.cat([own(s, "applied"), own(s, "undone")], 1) for s in scorers]
     every = [scorer.measure(SUBSETS) for scorer in scorers]
     found["exhaustive"] = [kls[kls.sum(1).argmin()].expand(len(SWAPS), 2) for kls in every]
     return {name: torch.stack(kls) for name, kls in found.items()}
@@ -98,10 +100,11 @@ def cell(values: Tensor, form: str) -> str:
     return " / ".join(format(value, form) for value in values.tolist())
 
 
-def ratios(found: dict[str, Tensor], own_swaps: int, their_swaps: int) -> str:
-    """Our mean KL over the best baseline's, for each metric, with the 95% interval of a bootstrap over pairs."""
+def ratios(found: dict[str, Tensor], method: str, own_swaps: str, their_swaps: str) -> str:
+    """A method's mean KL over the best baseline's, for each metric, with the 95% interval of a bootstrap over pairs."""
     names = list(found)[: list(found).index(OURS)]
-    own, theirs = found[OURS][:, own_swaps], torch.stack([found[name][:, their_swaps] for name in names])
+    own = found[method][:, SWAPS.index(own_swaps)]
+    theirs = torch.stack([found[name][:, SWAPS.index(their_swaps)] for name in names])
     draws = torch.randint(len(own), (1000, len(own)), generator=torch.Generator().manual_seed(0))
     resampled = own[draws].mean(1) / theirs[:, draws].mean(2).amin(0)
     low, high = resampled.quantile(own.new_tensor([0.025, 0.975]), dim=0)
@@ -130,7 +133,8 @@ def main() -> None:
     arguments.add_argument("--pairs", type=int, default=200)
     options = arguments.parse_args()
     torch.set_num_threads(1)
-    facts, summary = [], []
+    facts = []
+    summary = [dict(zip(("method", "its swaps", "baselines' swaps"), row, strict=True)) for row in COMPARISONS]
     for name in ("MUTAG", "Mutagenicity"):
         for settings in MODELS:
             with torch.enable_grad():
@@ -141,10 +145,9 @@ def main() -> None:
             means = {method: zip(SWAPS, kls.mean(0), strict=True) for method, kls in found.items()}
             print_table([{"method": key, **{s: cell(kl, ".3g") for s, kl in row}} for key, row in means.items()])
             facts.append({"model": title, **fact})
-            alike = {f"both: {swaps}": ratios(found, at, at) for at, swaps in enumerate(SWAPS)}
-            unlike = {f"ours alone: {SWAPS[at]}": ratios(found, at, 0) for at in (2, 1)}
-            summary.append({"model": title, **unlike, **alike})
-    print("KL over that of the best baseline, applied / undone, by who gets which swaps\n")
+            for row in summary:
+                row[title] = ratios(found, row["method"], row["its swaps"], row["baselines' swaps"])
+    print("Mean KL over that of the best baseline, applied / undone\n")
     print_table(summary)
     print_table(facts)
 

@@ -38,6 +38,7 @@ def draw(result: "ChangeExplanation", labels: Sequence[Any] | None, pos: Tensor 
         color=[(colour, 1.0 if row[2] else 0.35) for colour, row in zip(colours, rows, strict=True)] or None,
     )
     right.set_yticks(range(len(rows)), [name for name, _, _ in rows], parse_math=False)
+    right.locator_params(axis="x", nbins=5)
     right.axvline(0, color="black", linewidth=0.8)
     right.set(xlabel=effect_name(result), ylim=(max(len(rows), 4) - 0.5, -0.5))
     figure.suptitle(headline(result))

@@ -78,9 +78,7 @@ def explain_change(
     return results if isinstance(before, Batch) or len(results) > 1 else results[0]
 
 
-def _comparable(
-    predictor: Predictor, first: Graphs, second: Graphs, logits: Tensor
-) -> tuple[Graphs, Graphs, set[str]]:
+def _comparable(predictor: Predictor, first: Graphs, second: Graphs, logits: Tensor) -> tuple[Graphs, Graphs, set[str]]:
     """Both with the attributes that they share, and the edge attributes whose change is a change to the model."""
     shared = shared_with(first, second), shared_with(second, first)
     sides = list(zip(shared, logits.unbind(1), strict=True))
