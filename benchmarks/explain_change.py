@@ -51,6 +51,10 @@ def draw_pairs(model: nn.Module, listed: list[Data], count: int) -> tuple[Graphs
     return graphs.select(owners[:count]), graphs.flipped(owners[:count], flips[:count])
 
 
+def top(scores: Tensor) -> Tensor:
+    return scores.argsort(descending=True, stable=True)[..., :SIZE]
+
+
 def position(subsets: Tensor) -> Tensor:
     return (2**subsets).sum(-1)
 
@@ -69,7 +73,7 @@ class Scored(Selector):
         table = torch.full((2 ** (2 * EACH), 2), torch.nan).double()
         return Scored(**vars(result.selector), table=table.index_copy(0, position(SUBSETS), torch.stack(found, 1)))
 
-    def measure(self, subsets: Tensor, goal: str = "both") -> Tensor:
+    def measure(self, subsets: Tensor, goal: str = "both", fast: bool = False) -> Tensor:
         return self.table[position(subsets)][..., GOALS[goal]]
 
 
@@ -77,19 +81,19 @@ def compare(results: list[ChangeExplanation], scorers: list[Scored]) -> dict[str
     """``[pairs, kinds of swaps, metrics]`` by the name of each method, the baselines first."""
     found = {}
     for name, scores in rankings(results, SIZE).items():
-        tops = scores.argsort(dim=1, descending=True, stable=True)[:, :SIZE]
         found[name] = [
-            scorer.measure(torch.stack([scorer.improved(top, "both", swaps) for swaps in SWAPS]))
-            for scorer, top in zip(scorers, tops, strict=True)
+            scorer.measure(torch.stack([scorer.improved(start, "both", swaps) for swaps in SWAPS]))
+            for scorer, start in zip(scorers, top(scores), strict=True)
         ]
 
     def own(scorer: Scored, goal: str) -> Tensor:
-        start = scorer.select(SIZE, goal, "none").index
+        start = top(scorer.objective(goal).minimise(SIZE))
         return scorer.measure(torch.stack([scorer.improved(start, goal, swaps) for swaps in SWAPS]), goal)
 
     found[OURS] = [own(scorer, "both") for scorer in scorers]
-    for kls, scorer, result in zip(found[OURS], scorers, results, strict=True):
-        kls[-1] = scorer.measure(result.selection.index)  # What explain_change itself returned.
+    for kls, result in zip(found[OURS], results, strict=True):
+        # What explain_change itself returned.
+        kls[-1] = kls.new_tensor([result.selection.kl_applied, result.selection.kl_undone])
     found[MATCHED] = [torch.cat([own(s, "applied"), own(s, "undone")], 1) for s in scorers]
     every = [scorer.measure(SUBSETS) for scorer in scorers]
     found["exhaustive"] = [kls[kls.sum(1).argmin()].expand(len(SWAPS), 2) for kls in every]

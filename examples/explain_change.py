@@ -1,4 +1,4 @@
-"""Attacks a graph classifier with five edge flips, and asks which two of them carry the change."""
+"""Attacks a graph classifier with eight edge flips, and asks which three of them carry the change."""
 
 from pyg_bound import Threat
 from pyg_bound.attacks import attack
@@ -7,11 +7,11 @@ from pyg_bound.defenses import Defense, defend
 from pyg_bound.explain import explain_change
 
 train, test = load_dataset("digits").split()
-model = defend(Defense(epochs=10), train.graphs, Threat())
+model = defend(Defense(epochs=8), train.graphs, Threat())
 
 clean = test.graphs[0]
-attacked = attack(model, clean, Threat(flips=5), "greedy")
+attacked = attack(model, clean, Threat(flips=8), "greedy")
 
-explanation = explain_change(model, clean, attacked, size=2)
+explanation = explain_change(model, clean, attacked, size=3)
 print(explanation)
 explanation.plot().savefig("change.png")

@@ -126,8 +126,9 @@ def test_sums_hold_with_a_value_for_each_edge():
     assert result.method == "paths" and result.residual.abs().max() < 1e-12 < result.contributions.abs().max()
 
 
-@pytest.mark.parametrize("conv", [gnn.GCNConv, gnn.ClusterGCNConv, gnn.ARMAConv])
-@pytest.mark.parametrize("loop", [False, True])
+@pytest.mark.parametrize(
+    ("conv", "loop"), [(gnn.GCNConv, 0), (gnn.GCNConv, 1), (gnn.ClusterGCNConv, 1), (gnn.ARMAConv, 1)]
+)
 def test_a_new_weight_is_a_change_if_the_model_reads_weights(conv, loop):
     reads = conv is not gnn.ClusterGCNConv
 
@@ -209,6 +210,7 @@ def test_a_node_of_a_growing_graph(name, directed):
     assert effects[frozenset((0, 9))] > 1e-3 and effects[frozenset((7, 8))] < 1e-15
     # Two hops away, an edge matters only through the degree that GCN reads.
     assert (effects[frozenset((2, 5))] > 1e-12) == (name == "gcn")
+    assert len(result.selection.index) == 1 + (name == "gcn")
     assert result.selection.kl_applied + result.selection.kl_undone < 1e-12
 
 

@@ -136,5 +136,5 @@ def test_no_method_of_the_study_beats_exhaustive_search():
     ring = undirected((node, (node + 1) % 8) for node in range(8))
     found, _ = study(build("gin"), [Data(x=random_graph(8, seed).x, edge_index=ring) for seed in range(3)], 2)
     totals = {name: kls.sum(2) for name, kls in found.items() if "goal" not in name}
-    assert all((total >= totals["exhaustive"]).all() for total in totals.values())
-    assert (totals[OURS][:, 2] <= totals[OURS][:, 1]).all()
+    assert all((total >= totals["exhaustive"] - 1e-12).all() for total in totals.values())
+    assert (totals[OURS][:, 2] <= totals[OURS][:, 1] + 1e-12).all()

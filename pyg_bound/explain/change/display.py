@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from pyg_bound.explain.change.explanation import ChangeExplanation
 
 _MAX_ROWS = 12
+_NEGLIGIBLE = 1e-9
 
 
 def headline(result: "ChangeExplanation") -> str:
@@ -20,16 +21,16 @@ def listed(result: "ChangeExplanation", names: Sequence[Any]) -> list[tuple[str,
     """The name, effect and selection of the edges that matter most, and then of all else that adds to the change."""
     effects, chosen, kinds = result.effects.tolist(), set(result.selection.index.tolist()), result.kinds
     order = sorted(range(len(effects)), key=lambda row: (row not in chosen, -abs(effects[row])))
-    rows = []
-    for row in order[:_MAX_ROWS]:
+    rows, shown = [], min(_MAX_ROWS, sum(row in chosen or abs(effects[row]) > _NEGLIGIBLE for row in order))
+    for row in order[:shown]:
         ends = ("→" if result.directed else "–").join(str(names[end]) for end in result.edges[:, row].tolist())
         rows.append((f"{kinds[row]} {ends}", effects[row], row in chosen))
-    if rest := order[_MAX_ROWS:]:
+    if rest := order[shown:]:
         rows.append((f"{len(rest)} more", sum(effects[row] for row in rest), False))
     rising, falling = result.contrast
     shares = {"features": result.feature_share, "nodes": result.node_share, "residual": result.residual}
     others = [(name, float(share[rising] - share[falling]), False) for name, share in shares.items()]
-    return rows + [row for row in others if abs(row[1]) > 1e-9]
+    return rows + [row for row in others if abs(row[1]) > _NEGLIGIBLE]
 
 
 def effect_name(result: "ChangeExplanation") -> str:

@@ -44,7 +44,7 @@ def explain_change(
     Args:
         before, after: Two versions of a graph, whose nodes are matched by index. What ``BoundHook``'s transform
             returns may be given as ``after``, or alone.
-        size: How many edges to select, if so many changed.
+        size: How many edges to select, if so many changed and have any effect.
         node: Explain this node's prediction by a node classifier.
         goal: The selected changes should give the new prediction when ``applied`` to ``before``, the old one when
             ``undone`` in ``after``, or ``both``.

@@ -97,10 +97,16 @@ class Predictor:
             depths.append(moves + max((depths[index] for index in op.inputs), default=0))
         return depths[-1]
 
-    def rerun(self, change: Change, switches: Tensor, padded: bool = True) -> Tensor:
-        """The model's own logits on versions of the graph."""
+    def logits(self, graphs: Graphs, fast: bool = False) -> Tensor:
+        """The program is ``fast``, for searching. What is reported comes from the model itself."""
+        if fast and self.program is not None:
+            return target_logits(self.program.values(graphs)[-1], graphs)
+        return self.replica.logits(graphs)
+
+    def rerun(self, change: Change, switches: Tensor, padded: bool = True, fast: bool = False) -> Tensor:
+        """The logits of versions of the graph."""
         batches = switches.split(versions_per_batch(change))
-        return torch.cat([self.replica.logits(change.versions(batch, padded)) for batch in batches])
+        return torch.cat([self.logits(change.versions(batch, padded), fast) for batch in batches])
 
     def misses(self, reduced: Graphs, logits: Tensor) -> bool:
         """The model needs something that ``reduced`` lacks, to give these logits."""

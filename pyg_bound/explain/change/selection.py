@@ -17,6 +17,7 @@ SWAPS = ("none", "contributions", "model")
 #: In a round the model is rerun on so many exchanges, those that the contributions rank first.
 _SHORTLIST = 64
 _MAX_EXCHANGES = 10**6
+_NOTHING = 1e-14
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +30,7 @@ class EdgeSelection:
         kl_applied: KL(after ‖ before with these changes made), by rerunning the model.
         kl_undone: KL(before ‖ after with these changes undone), likewise.
         estimate: The goal's KL as the contributions predict it.
-        lower_bound: No selection of this size has a smaller ``estimate``. It says nothing of the model's own KL.
+        lower_bound: No selection of the size asked for has a smaller ``estimate``. It is no bound on the model's KL.
     """
 
     index: Tensor
@@ -71,12 +72,12 @@ class Selector:
         start, wanted = self.logits + sign * self.other_share, self.logits.flip(0)
         return Objective(self.contributions, start[terms], wanted[terms], sign[terms])
 
-    def measure(self, subsets: Tensor, goal: str = "both") -> Tensor:
+    def measure(self, subsets: Tensor, goal: str = "both", fast: bool = False) -> Tensor:
         """``[subsets, terms]``: the model's own KL for each row of positions."""
         thrown = subsets.new_zeros(len(subsets), len(self.change) + 1, dtype=torch.bool).scatter(1, subsets, True)
         thrown[:, -1] = True
         switches = torch.stack([thrown, ~thrown], 1)[:, GOALS[goal]]
-        logits = self.predictor.rerun(self.change, switches.flatten(0, 1), padded=False)
+        logits = self.predictor.rerun(self.change, switches.flatten(0, 1), padded=False, fast=fast)
         return divergence(self.logits.flip(0)[GOALS[goal]], logits.view(*switches.shape[:2], -1))
 
     def select(self, size: int, goal: str, swaps: str) -> EdgeSelection:
@@ -87,7 +88,12 @@ class Selector:
             raise ValueError(f"{size:,} of {count:,} edges allow over {_MAX_EXCHANGES:,} swaps; pass swaps='none'")
         x = objective.minimise(size)
         inside = self.improved(x.argsort(descending=True, stable=True)[:size], goal, swaps).sort().values
-        applied, undone = self.measure(inside[None])[0].tolist()
+        measured = self.measure(inside[None])
+        # Where fewer edges matter than were asked for, the rest would only fill the selection.
+        active = inside[self.contributions[inside].abs().amax(1) > _NOTHING]
+        if len(active) < size and bool((self.measure(active[None]) <= measured + _NOTHING).all()):
+            inside, measured = active, self.measure(active[None])
+        applied, undone = measured[0].tolist()
         estimate, bound = objective.of_rows(inside), max(0.0, objective.lower_bound(x, size))
         return EdgeSelection(self.rows[inside], self.change.edges[:, inside], applied, undone, estimate, bound)
 
@@ -105,7 +111,7 @@ class Selector:
             best = estimates.flatten().argsort(stable=True)[:_SHORTLIST]
             leaving, entering = best // len(outside), best % len(outside)
             subsets = inside.repeat(len(best), 1).scatter(1, leaving[:, None], outside[entering, None])
-            measured = self.measure(subsets, goal).sum(1)
+            measured = self.measure(subsets, goal, fast=True).sum(1)
             return torch.full_like(estimates, torch.inf).index_put((leaving, entering), measured)
 
-        return swap(inside, count, float(self.measure(inside[None], goal).sum()), rerun_swaps)
+        return swap(inside, count, float(self.measure(inside[None], goal, fast=True).sum()), rerun_swaps)
