@@ -73,7 +73,8 @@ def _draw_graph(axes: Axes, result: "ChangeExplanation", names: Sequence[Any], p
     fills = ["gold" if node == result.node else "white" for node in graph]
     nx.draw_networkx_nodes(graph, places, ax=axes, node_size=220, node_color=fills, edgecolors="0.4")
     for node in graph:
-        axes.text(*places[node], str(names[node]), ha="center", va="center", fontsize=7, parse_math=False)
+        x, y = places[node]
+        axes.text(x, y, str(names[node]), ha="center", va="center", fontsize=7, parse_math=False)
     axes.legend(handles=legend, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=4, frameon=False, fontsize=8)
     axes.set_axis_off()
 
