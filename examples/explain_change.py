@@ -1,4 +1,4 @@
-"""Attacks a graph classifier with eight edge flips, and asks which three of them carry the change."""
+"""Attacks a graph classifier with up to eight edge flips, and asks which three of them carry the change."""
 
 from pyg_bound import Threat
 from pyg_bound.attacks import attack
