@@ -161,7 +161,8 @@ class _Chunk:
             if distance == NOTHING:
                 continue
             if isinstance(op, RowOp):
-                self.new[index] = op.apply([self._rows(source, distance) for source in op.inputs], program.weights)
+                step = op.consume if program.spends_inputs(index) else op.apply
+                self.new[index] = step([self._rows(source, distance) for source in op.inputs], program.weights)
             elif isinstance(op, Mix):
                 self.new[index] = self._pool(op, index) if op.wiring.kind == "pool" else self._propagate(op, distance)
         return self.new[len(program.ops) - 1]

@@ -75,7 +75,6 @@ class FlipEvaluator:
         program, distances = self.program, self.distances
         reach = Reach(self.graphs, owner, flips, program.dtype)
         changed: dict[int, Tensor] = {}
-        last_use = {source: index for index, op in enumerate(program.ops) for source in op.inputs}
 
         def rows(index: int, distance: int) -> Tensor:
             """A value on every row within ``distance``, which may be further than it has changed."""
@@ -94,7 +93,8 @@ class FlipEvaluator:
             if distance == NOTHING:
                 continue
             if isinstance(op, RowOp):
-                changed[index] = op.apply([rows(source, distance) for source in op.inputs], program.weights)
+                step = op.consume if program.spends_inputs(index) and not keep else op.apply
+                changed[index] = step([rows(source, distance) for source in op.inputs], program.weights)
             elif is_propagation(op):
                 inputs = [table(source) for source in op.inputs]
                 pattern = reach.pattern(op.wiring, distances[op.inputs[0]], distance, len(inputs[0]))
@@ -105,7 +105,7 @@ class FlipEvaluator:
                 assert isinstance(op, WiredOp)
                 changed[index] = self._pool(op, index, reach, owner, changed[op.inputs[0]])
             for source in op.inputs:
-                if last_use[source] == index and not keep:
+                if program.last_reader[source] == index and not keep:
                     changed.pop(source, None)
         return reach, changed
 

@@ -68,6 +68,10 @@ class RowOp(Op):
     def apply(self, inputs: Sequence[Tensor], weights: Weights) -> Tensor:
         raise NotImplementedError
 
+    def consume(self, inputs: Sequence[Tensor], weights: Weights) -> Tensor:
+        """The same, where the inputs may be overwritten."""
+        return self.apply(inputs, weights)
+
 
 @dataclass(frozen=True)
 class Linear(RowOp):
@@ -109,6 +113,9 @@ class Shift(RowOp):
     def apply(self, inputs: Sequence[Tensor], weights: Weights) -> Tensor:
         return inputs[0] + weights[self.weight].reshape(-1)
 
+    def consume(self, inputs: Sequence[Tensor], weights: Weights) -> Tensor:
+        return inputs[0].add_(weights[self.weight].reshape(-1))
+
 
 @dataclass(frozen=True)
 class Add(RowOp):
@@ -137,6 +144,9 @@ class Activate(RowOp):
 
     def apply(self, inputs: Sequence[Tensor], weights: Weights) -> Tensor:
         return self.function(weights)(inputs[0])
+
+    def consume(self, inputs: Sequence[Tensor], weights: Weights) -> Tensor:
+        return inputs[0].relu_() if self.name == "relu" and self.weight is None else self.apply(inputs, weights)
 
 
 @dataclass(frozen=True)

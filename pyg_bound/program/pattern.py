@@ -64,8 +64,13 @@ class Pattern:
         if self.presence is not None:
             product = self.total(take(flat, self.source) * (self.weight * self.presence)[:, None])
         else:
-            product = _Product.apply(flat, self) if flat.requires_grad else self.matrix @ flat
+            product = _Product.apply(flat, self) if flat.requires_grad else self.times(flat)
         return product.view(self.num_targets, *values.shape[1:])
+
+    def times(self, values: Tensor) -> Tensor:
+        """``matrix @ values`` without gradients, and without the two further buffers that the operator fills."""
+        product = values.new_zeros(self.num_targets, values.size(1))
+        return torch.addmm(product, self.matrix, values, out=product)
 
     def total(self, entries: Tensor) -> Tensor:
         """Sums one row per entry into the output rows."""
@@ -100,7 +105,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, pattern: Pattern) -> Tensor:
         ctx.pattern = pattern
-        return pattern.matrix @ values
+        return pattern.times(values)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:

@@ -74,6 +74,14 @@ class Program:
             follows.append(is_propagation(op) or any(follows[index] for index in op.inputs))
         return follows
 
+    @cached_property
+    def last_reader(self) -> dict[int, int]:
+        """The last step that reads each value."""
+        return {source: index for index, op in enumerate(self.ops) for source in op.inputs}
+
+    def spends_inputs(self, index: int) -> bool:
+        return all(self.last_reader[source] == index for source in self.ops[index].inputs)
+
     @property
     def has_edge_values(self) -> bool:
         """Some value has a row per edge, so that a flip changes its shape."""

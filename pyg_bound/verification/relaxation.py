@@ -58,7 +58,6 @@ class Relaxation(Enclosure):
         self._refine = refine
         self.noise: list[Noise] = []
         self._images: dict[int, Callable[[], Interval]] = {}
-        last_use = {source: index for index, op in enumerate(program.ops) for source in op.inputs}
         curved = {at for index, op in enumerate(program.ops) if isinstance(op, Activate) for at in (index, *op.inputs)}
         for index, op in enumerate(program.ops):
             if override is not None and is_propagation(op):
@@ -73,7 +72,7 @@ class Relaxation(Enclosure):
             self.centres.append(centre)
             self.noise.append(noise)
             self.moves.append(bool(noise))
-            for source in (at for at in op.inputs if lean and last_use[at] == index):
+            for source in (at for at in op.inputs if lean and program.last_reader[at] == index):
                 self.noise[source] = Noise()
                 if source not in curved:
                     self.centres[source] = centre.new_empty(len(self.centres[source]), 0)
