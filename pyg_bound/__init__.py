@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from pyg_bound.lowering import register_rule
     from pyg_bound.report import Report
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BoundHook",
     "Effort",
