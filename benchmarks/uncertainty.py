@@ -119,7 +119,8 @@ def main() -> None:
         "closed-form": closed_form,
         "speed": speed,
         "correlation": correlation,
-        "queries": lambda: active_learning(options.data_root),
+        "queries": lambda: active_learning(options.data_root, connected=False),
+        "connected-queries": lambda: active_learning(options.data_root, connected=True),
     }
     parser.add_argument("--only", nargs="+", choices=studies, default=studies)
     options = parser.parse_args()

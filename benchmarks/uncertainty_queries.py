@@ -9,12 +9,14 @@ import numpy as np
 import scipy.sparse
 import torch
 from torch import Tensor
+from torch_geometric.data import Data
+from torch_geometric.transforms import LargestConnectedComponents
 from torch_geometric.utils import degree, from_scipy_sparse_matrix, remove_self_loops, to_undirected
 
 from pyg_bound.uncertainty import LinUProp, Uncertainty, dirichlet_prior
 from pyg_bound.uncertainty.beliefs import excess
 from pyg_bound.uncertainty.edges import Edges
-from pyg_bound.uncertainty.ranking import largest
+from pyg_bound.uncertainty.ranking import largest, unit_range
 
 MODEL = LinUProp(prior="dirichlet")
 ROUNDS = (5, 10, 20)
@@ -24,11 +26,14 @@ def spread(values: Sequence[float], digits: int = 1) -> str:
     return f"{statistics.mean(values):.{digits}f} ± {statistics.stdev(values):.{digits}f}"
 
 
-def load(path: Path) -> tuple[Tensor, Tensor]:
+def load(path: Path, connected: bool) -> tuple[Tensor, Tensor]:
     with np.load(path, allow_pickle=False) as stored:
         parts = stored["adj_data"], stored["adj_indices"], stored["adj_indptr"]
         edge_index, _ = from_scipy_sparse_matrix(scipy.sparse.csr_matrix(parts, shape=stored["adj_shape"]))
-        return torch.from_numpy(stored["labels"]).long(), to_undirected(remove_self_loops(edge_index)[0])
+        labels = torch.from_numpy(stored["labels"]).long()
+    graph = Data(y=labels, edge_index=to_undirected(remove_self_loops(edge_index)[0]), num_nodes=len(labels))
+    graph = LargestConnectedComponents()(graph) if connected else graph
+    return graph.y, graph.edge_index
 
 
 def entropy(result: Uncertainty, _: Tensor) -> Tensor:
@@ -67,16 +72,16 @@ def accuracies(labels: Tensor, edge_index: Tensor, method: str, seed: int) -> li
     generator, classes = torch.Generator().manual_seed(seed), int(labels.max()) + 1
     test, rest = torch.randperm(len(labels), generator=generator).tensor_split([1000])
     known = torch.cat([rest[labels[rest] == label][:2] for label in range(classes)])
-    pool, alpha = rest[~torch.isin(rest, known)], dirichlet_prior(labels, known).double()
+    # Sorted as in `query`, so that every method draws the same lots.
+    pool, alpha = rest[~torch.isin(rest, known)].sort().values, dirichlet_prior(labels, known).double()
     result, scores = MODEL.analyse(alpha, edge_index), []
     for done in range(1, ROUNDS[-1] + 1):
         lots = int(torch.randint(2**31, (), generator=generator))
         if method in OURS:
             asked = result.query(classes, OURS[method], pool, lots)
         else:
-            # Sorted as in `query`, so that every method draws the same lots.
-            pool = pool.sort().values
-            asked = pool[largest(BASELINES[method](result, edge_index)[pool], classes, lots)]
+            parts = [BASELINES[name](result, edge_index)[pool] for name in method.split(" + ")]
+            asked = pool[largest(parts[0] if len(parts) == 1 else sum(map(unit_range, parts)), classes, lots)]
         alpha[asked, labels[asked]] += 1
         result, pool = MODEL.analyse(alpha, edge_index), pool[~torch.isin(pool, asked)]
         if done in ROUNDS:
@@ -86,10 +91,10 @@ def accuracies(labels: Tensor, edge_index: Tensor, method: str, seed: int) -> li
     return scores
 
 
-def active_learning(root: Path, seeds: int = 10) -> Iterator[dict[str, Any]]:
-    graphs = {name: load(root / f"{name.lower()}.npz") for name in ("Cora", "Citeseer")}
-    for method in (*OURS, *BASELINES):
-        row = {"rule": method}
+def active_learning(root: Path, connected: bool, seeds: int = 10) -> Iterator[dict[str, Any]]:
+    graphs = {name: load(root / f"{name.lower()}.npz", connected) for name in ("Cora", "Citeseer")}
+    for method in (*OURS, *BASELINES, "highest degree + least confidence"):
+        row = {"largest component" if connected else "whole graph": method}
         for name, graph in graphs.items():
             columns = zip(*(accuracies(*graph, method, seed) for seed in range(seeds)), strict=True)
             row |= {f"{name}, {done}": spread(column) for done, column in zip(ROUNDS, columns, strict=True)}
