@@ -21,7 +21,8 @@ from pyg_bound.attacks.learned.understudy import names_learned, taught
 from pyg_bound.bench.plugins import resolve_defense, resolve_model, with_policy
 from pyg_bound.bench.records import BoundRecord, Cell, MatrixRecord, Measurements
 from pyg_bound.datasets import Dataset
-from pyg_bound.defenses import defend, load_weights, save_weights
+from pyg_bound.defenses import defend, load_weights
+from pyg_bound.defenses.weights import serialised
 from pyg_bound.hook import BoundHook
 from pyg_bound.report import Report
 
@@ -62,10 +63,9 @@ def build_model(cell: Cell, training: Dataset, *, train: bool, registered_only: 
 
 def train_cell(cell: Cell, dataset: Dataset, *, registered_only: bool = False) -> bytes:
     """The trained weights, as the content of a safetensors file."""
-    with _one_thread(), tempfile.TemporaryDirectory() as scratch:
+    with _one_thread():
         model = build_model(cell, split(cell, dataset)[0], train=True, registered_only=registered_only)
-        save_weights(model, path := Path(scratch, "weights.safetensors"))
-        return path.read_bytes()
+        return serialised(model, checksum=False)
 
 
 def evaluate_cell(
