@@ -15,6 +15,7 @@ from pyg_bound.attacks.learned.features import pair_counts
 from pyg_bound.attacks.learned.mixture import Mixture
 from pyg_bound.attacks.learned.policy import MAX_EXPERTS, Policy
 from pyg_bound.attacks.learned.recording import Recording
+from pyg_bound.modes import own_modes
 
 #: Rounds of EM that each restart gets before the best goes on, and the most that it then gets.
 _TRIAL_ROUNDS, _MAX_ROUNDS = 6, 60
@@ -98,8 +99,7 @@ def _fewest_as_good(scores: dict[int, Tensor]) -> int:
     return min(count for count, gap in gaps.items() if gap.mean() <= gap.std(correction=0) / len(gap) ** 0.5)
 
 
-@torch.inference_mode(False)
-@torch.no_grad()
+@own_modes()
 def fit_policy(
     recording: Recording,
     experts: int | Iterable[int] = (1, 2, 3, 4),

@@ -12,6 +12,7 @@ from torch import Tensor
 from pyg_bound.attacks.learned.features import CONTEXT, FEATURES, Context, Feature
 from pyg_bound.attacks.learned.mixture import Mixture
 from pyg_bound.attacks.learned.recording import Recording
+from pyg_bound.modes import own_modes
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -86,8 +87,7 @@ class Policy(BaseModel):
     def needs_gradient(self) -> bool:
         return any(expert.weights.get("gradient") for expert in self.experts)
 
-    @torch.inference_mode(False)
-    @torch.no_grad()
+    @own_modes()
     def _log_joint(self, recording: Recording) -> tuple[list[str], Tensor]:
         if not recording:
             raise ValueError("the recording holds no flips")

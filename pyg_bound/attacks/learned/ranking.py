@@ -11,14 +11,14 @@ from pyg_bound.attacks.learned.features import FEATURES, State
 from pyg_bound.attacks.learned.policy import Policy
 from pyg_bound.attacks.learned.recorder import read_all, tasks_on
 from pyg_bound.lowering import Replica
+from pyg_bound.modes import own_modes
 from pyg_bound.threat import Threat
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-@torch.inference_mode(False)
-@torch.no_grad()
+@own_modes()
 def rank_flips(
     policy: Policy, model: nn.Module, graph: Data, *, forward_kwargs: Mapping[str, Any] | None = None
 ) -> "pd.DataFrame":

@@ -17,6 +17,7 @@ from pyg_bound.attacks.seeding import content_seeds
 from pyg_bound.intake import read_graphs, refuse_graphs, with_targets
 from pyg_bound.lowering import Replica
 from pyg_bound.lowering.lower import subject_or_black_box
+from pyg_bound.modes import own_modes
 from pyg_bound.program.graphs import Graphs
 from pyg_bound.program.parts import budgets, parts
 from pyg_bound.randomness import private_randomness
@@ -66,8 +67,7 @@ def tasks_on(replica: Replica, graphs: Graphs, threat: Threat, seed: int) -> Ite
         yield index, Task(subject, part, part, 0.0, budget, content_seeds(part, seed))
 
 
-@torch.inference_mode(False)
-@torch.no_grad()
+@own_modes()
 def record(
     model: nn.Module,
     graphs: Data | Iterable[Data],
@@ -94,12 +94,11 @@ def record(
     if notes and not recording:
         raise ValueError(f"nothing was recorded: {'; '.join(notes)}")
     for note in notes:
-        warnings.warn(note, stacklevel=4)
+        warnings.warn(note, stacklevel=3)
     return recording
 
 
-@torch.inference_mode(False)
-@torch.no_grad()
+@own_modes()
 def record_observed(
     model: nn.Module,
     graphs: Data | Iterable[Data],
