@@ -40,7 +40,7 @@ def flip_scorer(subject: Subject, graphs: Graphs) -> Callable[[Tensor, Tensor], 
     return lambda owner, pairs: margins(evaluator.logits(owner, pairs[:, None]), take(graphs.y, owner))
 
 
-def _estimated_costs(program: Program, graphs: Graphs) -> FlipCosts:
+def estimated_costs(program: Program, graphs: Graphs) -> FlipCosts:
     """Each flip's effect on the margin: exact in the degrees, and linear in what follows each layer."""
     values: list[Tensor] = []
     layers = {index: op for index, op in enumerate(program.ops) if is_propagation(op)}
@@ -66,7 +66,7 @@ def promising(subject: Subject, graphs: Graphs, seeds: Tensor, count: int) -> Ca
     scanned = graphs.sizes <= MAX_SCANNED_NODES
     found = [sampled(graphs, (~scanned).nonzero()[:, 0], seeds, 8 * count)]
     scores = [torch.arange(len(found[0][0]), device=graphs.device).float()]
-    for tile in pair_tiles(graphs, _estimated_costs(program, graphs), scanned.nonzero()[:, 0]):
+    for tile in pair_tiles(graphs, estimated_costs(program, graphs), scanned.nonzero()[:, 0]):
         costs = (tile.costs.flatten(1).float().view(torch.int32) & -_COARSENESS).view(torch.float32)
         limit = costs.topk(min(_REPEATS * count, costs.size(1)), largest=False).values[:, -1:]
         position, flat = (costs <= limit.clamp(max=torch.finfo(costs.dtype).max)).nonzero().T

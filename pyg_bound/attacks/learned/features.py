@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyg_bound.attacks.candidates import _estimated_costs
+from pyg_bound.attacks.candidates import estimated_costs
 from pyg_bound.attacks.learned.choices import Choices
 from pyg_bound.lowering import Subject
 from pyg_bound.program.graphs import Graphs
@@ -65,7 +65,7 @@ class State:
         graphs, program = self.current, self.subject.program
         costs, rank = None, _pagerank(graphs)
         if gradient and program is not None and program.reads_edges and not hides_gradient(self.subject):
-            costs = _estimated_costs(program, graphs)
+            costs = estimated_costs(program, graphs)
         # A large graph comes in several tiles, one after another.
         for _, grouped in groupby(pair_tiles(graphs, costs, graphs.indices), lambda tile: int(tile.graphs[0])):
             tiles = list(grouped)
