@@ -3,6 +3,7 @@
 from pyg_bound.defenses import aggregation, baselines, preprocessing, robust, self_certified, voting  # noqa: F401
 from pyg_bound.defenses.base import DEFENSES, Defense, defend, register_defense
 from pyg_bound.defenses.losses import AdversarialLoss, CertifiedLoss, DropEdgeLoss, Loss, SpectralLoss
+from pyg_bound.defenses.r2et import R2ETLoss
 from pyg_bound.defenses.weights import load_weights, save_weights
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "Defense",
     "DropEdgeLoss",
     "Loss",
+    "R2ETLoss",
     "SpectralLoss",
     "defend",
     "load_weights",

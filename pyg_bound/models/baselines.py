@@ -24,7 +24,11 @@ LAYERS: dict[str, Callable[[int, int], nn.Module]] = {
 
 
 class GraphClassifier(nn.Module):
-    """``depth`` layers of one kind in ``LAYERS``, each followed by ReLU, then ``pool`` and a linear head."""
+    """``depth`` layers of one kind in ``LAYERS``, each followed by ReLU, then ``pool`` and a linear head.
+
+    Args:
+        activation: Takes the place of every ReLU.
+    """
 
     def __init__(
         self,
@@ -34,15 +38,20 @@ class GraphClassifier(nn.Module):
         width: int = 32,
         depth: int = 2,
         pool: str = "mean",
+        activation: nn.Module | None = None,
     ) -> None:
         super().__init__()
         if layer not in LAYERS:
             raise unknown_name("layer", layer, LAYERS)
         self.convs = nn.ModuleList(LAYERS[layer](*sides) for sides in pairwise([in_channels, *[width] * depth]))
+        self.activation = Tensor.relu if activation is None else activation
+        if activation is not None and layer == "gin":
+            for conv in self.convs:
+                conv.get_submodule("nn").add_module("2", activation)
         self.pool = gnn.resolver.aggregation_resolver(pool)
         self.head = nn.Linear(width, out_channels)
 
     def forward(self, x: Tensor, edge_index: Tensor, batch: Tensor | None = None) -> Tensor:
         for conv in self.convs:
-            x = conv(x, edge_index).relu()
+            x = self.activation(conv(x, edge_index))
         return self.head(self.pool(x, batch))
