@@ -1,7 +1,6 @@
 """Training for explanations whose top k stays in place (*Training for Stable Explanation for Free*, NeurIPS 2024)."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
@@ -26,19 +25,10 @@ KAPPA = 1e-3
 _NEGLIGIBLE = 1e-6
 
 
-@contextmanager
-def batch_statistics(model: nn.Module) -> Iterator[dict[str, Tensor]]:
-    """Collects what each BatchNorm in training divides by and subtracts, under its running statistics' paths."""
-    found: dict[str, Tensor] = {}
-
-    def note(path: str, layer: nn.Module, inputs: tuple[Tensor]) -> None:
-        found[f"{path}.running_var"], found[f"{path}.running_mean"] = torch.var_mean(inputs[0], 0, correction=0)
-
-    with ExitStack() as hooks:
-        for path, layer in model.named_modules():
-            if isinstance(layer, nn.BatchNorm1d) and layer.training:
-                hooks.enter_context(layer.register_forward_pre_hook(partial(note, path)))
-        yield found
+def _require_settings(k: int, over: str, gap: float, hessian: float, pairs: int | None) -> None:
+    require_items(over)
+    require_counts(1, k=k, pairs=1 if pairs is None else pairs)
+    require_sizes(gap=gap, hessian=hessian)
 
 
 class R2ETLoss(Loss):
@@ -61,9 +51,7 @@ class R2ETLoss(Loss):
         rescale: bool = True,
     ) -> None:
         super().__init__(model)
-        require_items(over)
-        require_counts(1, k=k, pairs=1 if pairs is None else pairs)
-        require_sizes(gap=gap, hessian=hessian)
+        _require_settings(k, over, gap, hessian, pairs)
         self.k, self.over, self.gap, self.hessian, self.pairs, self.rescale = k, over, gap, hessian, pairs, rescale
 
     def __call__(self, batch: Data, strength: float = 1.0) -> Tensor:
@@ -72,32 +60,46 @@ class R2ETLoss(Loss):
         with torch.inference_mode(False), torch.set_grad_enabled(training):
             return super().__call__(batch, strength)
 
-    def terms(self, graphs: Graphs, statistics: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """The gap and the curvature of each graph that has more than k items, in eval mode."""
-        program, tensors = self.live.program(graphs), {**all_tensors(self.live.model), **statistics}
+    def forward(self, graphs: Graphs, strength: float) -> tuple[Tensor, Items]:
+        """The cross-entropy, and the margin without dropout and with this pass's batch statistics.
+
+        Those are frozen with respect to the items, but follow the weights. With the running statistics in their
+        place, the terms would pull on the scale of weights that BatchNorm then undoes.
+        """
+        model, program = self.live.model, twice_differentiable(self.live.program(graphs), self.over)
+        tensors = all_tensors(model)
+
+        def note(path: str, layer: nn.Module, inputs: tuple[Tensor]) -> None:
+            variance, mean = f"{path}.running_var", f"{path}.running_mean"
+            tensors[variance], tensors[mean] = torch.var_mean(inputs[0].to(tensors[mean]), 0, correction=0)
+
+        with ExitStack() as hooks:
+            for path, layer in model.named_modules():
+                if isinstance(layer, nn.BatchNorm1d) and layer.training and layer.track_running_stats:
+                    hooks.enter_context(layer.register_forward_pre_hook(partial(note, path)))
+            loss = super().on(graphs, strength)
         # Half precision cannot hold a step of κ.
         program = program.reading(tensors, torch.promote_types(program.dtype, torch.float32))
-        items = Items.of(graphs, self.over, twice_differentiable(program, self.over).logits, program.dtype)
+        return loss, Items.of(graphs, self.over, program.logits, program.dtype)
+
+    def terms(self, items: Items) -> Tensor:
+        """The gap and the curvature, averaged over the graphs that have more than k items."""
         gradient = items.gradient(items.clean, differentiable=torch.is_grad_enabled())[1]
         saliency = saliency_of(gradient)
         top = TopK.of(saliency, items.layout, self.k)
         gap = top.gap(saliency, None if self.pairs is None else top.depth(saliency) < self.pairs)
         curvature = items.curvature(gradient, KAPPA) if self.hessian else torch.zeros_like(gap)
-        return gap[top.ranked], curvature[top.ranked]
+        return (torch.stack([gap, curvature]) * top.ranked).sum(1) / top.ranked.sum().clamp(min=1)
 
     def on(self, graphs: Graphs, strength: float) -> Tensor:
-        # The first call copies the model, and must not copy the hooks.
-        self.live.replica(graphs)
-        with batch_statistics(self.live.model) as statistics:
-            loss = super().on(graphs, strength)
+        loss, items = self.forward(graphs, strength)
         if not strength or not (self.gap or self.hessian):
             return loss
         with torch.autocast(graphs.device.type, enabled=False):
-            terms = torch.stack(self.terms(graphs, statistics))
-        means = terms.sum(1) / max(1, terms.size(1))
+            terms = self.terms(items)
         if self.rescale:
-            means = means * (loss.detach() + 1) / (means.detach().abs() + _NEGLIGIBLE)
-        return loss + strength * (self.hessian * means[1] - self.gap * means[0])
+            terms = terms * (loss.detach() + 1) / (terms.detach().abs() + _NEGLIGIBLE)
+        return loss + strength * (self.hessian * terms[1] - self.gap * terms[0])
 
 
 @register_defense
@@ -108,6 +110,7 @@ class R2ET(Defense):
     name = "r2et"
     ignores_threat = True
     anneal: bool = True
+    warm_up: tuple[float, float] = (0.4, 0.6)
     k: int = 4
     over: str = "edges"
     gap: float = 0.1
@@ -115,8 +118,11 @@ class R2ET(Defense):
     pairs: int | None = None
     rescale: bool = True
 
+    def __post_init__(self) -> None:
+        _require_settings(self.k, self.over, self.gap, self.hessian, self.pairs)
+
     def architecture(self, graphs: Graphs, classes: int, threat: Threat) -> nn.Module:
-        return GraphClassifier(graphs.features.size(1), classes, activation=nn.Softplus())
+        return GraphClassifier(graphs.features.size(1), classes, activation=nn.Softplus(beta=5))
 
     def loss(self, model: nn.Module, threat: Threat, num_graphs: int) -> Loss:
         return R2ETLoss(model, self.k, self.over, self.gap, self.hessian, self.pairs, self.rescale)

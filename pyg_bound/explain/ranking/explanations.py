@@ -48,7 +48,7 @@ def to_explanation(data: Data, graphs: Graphs, over: str, scores: Tensor, point:
         own["node_mask"] = scores[:, None]
         if point is not None:
             own["x"] = point.to(data.x.dtype).view(data.x.shape)
-    given = {key: value for key, value in data.items() if key not in (*MASKS.values(), "edge_scale")}
+    given = {key: value for key, value in data.items() if key not in (*MASKS.values(), "prediction")}
     return Explanation(
         **{**given, "num_nodes": graphs.num_nodes, **{key: value.to(device) for key, value in own.items()}}
     )

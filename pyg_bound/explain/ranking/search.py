@@ -1,12 +1,14 @@
 """Attacks on a ranking. They bound its stability from above, and never certify."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from pyg_bound.attacks.base import ATTACKS, Attack, Task, resolve_attacks
 from pyg_bound.attacks.seeding import node_noise
+from pyg_bound.errors import unknown_name
 from pyg_bound.explain.ranking.items import Items, saliency_of
 from pyg_bound.explain.ranking.top import TopK
 from pyg_bound.program.segments import take
@@ -30,28 +32,45 @@ OBJECTIVES: dict[str, Objective] = {
     "mse": lambda top, saliency, clean, kept: -top.total((saliency - clean).square()),
     "swap": _next_pair,
 }
-ATTACKS = (*OBJECTIVES, "random")
+OWN_ATTACKS = (*OBJECTIVES, "random")
+
+
+def chosen_attacks(attacks: str | Attack | Iterable[str | Attack], over: str) -> dict[str, str | Attack]:
+    """By name: the attacks on a ranking, and any attacks on the prediction that move features."""
+    chosen: dict[str, str | Attack] = {}
+    for each in [attacks] if isinstance(attacks, str | Attack) else attacks:
+        if each in OWN_ATTACKS:
+            chosen[str(each)] = each
+            continue
+        if isinstance(each, str) and each not in ATTACKS:
+            raise unknown_name("attack", each, [*OWN_ATTACKS, *(ATTACKS if over == "nodes" else ())])
+        (attack,) = resolve_attacks([each]) or []
+        if over != "nodes" or not attack.moves_features:
+            raise ValueError(f"{attack.name!r} cannot move what is ranked; only feature attacks can, with over='nodes'")
+        if chosen.setdefault(attack.name, attack) != attack:
+            raise ValueError(f"two different attacks have the name {attack.name!r}")
+    if not chosen:
+        raise ValueError("attacks is empty; for the saliency alone use pyg_bound.explain.saliency")
+    return chosen
 
 
 @dataclass(frozen=True)
 class Search:
-    """Finds points within ``eps`` of the clean one at which each graph keeps its class."""
+    """Finds points within the task's ``eps`` of the clean one at which each graph keeps its class."""
 
     items: Items
     top: TopK
     saliency: Tensor
-    eps: float
-    seeds: Tensor
+    task: Task
 
-    def measure(self, attacks: Sequence[str], steps: int, runs: int, points: int) -> tuple[Tensor, Tensor]:
-        """Precision, thickness and order, clean and under each attack, ``[1 + attacks, 3, graphs]``; the worst point."""
+    def measure(self, attacks: Iterable[str | Attack], steps: int, runs: int, points: int) -> tuple[Tensor, Tensor]:
+        """Precision, thickness and order ``[1 + attacks, 3, graphs]``, the clean ones first, and the worst point."""
         items, top = self.items, self.top
         fewest, order = top.standing(self.saliency)
         table, worst = [torch.stack([fewest.double() / top.k, top.gap(self.saliency), order])], items.clean
-        for name in attacks:
+        for attack in attacks:
             found = []
-            for run in range(runs):
-                point = self.descend(OBJECTIVES[name], steps, run) if name in OBJECTIVES else self.draw(run)
+            for point in self.found_by(attack, steps, runs):
                 kept = top.standing(items.saliency(point))[0]
                 worst, fewest = point.where(items.spread(kept < fewest), worst), kept.minimum(fewest)
                 found.append(torch.stack([kept.double() / top.k, *along(items, top, point, points)]))
@@ -60,13 +79,20 @@ class Search:
             table.append(torch.stack([each[:, 0].amin(0).minimum(table[0][0]), *each[:, 1:].mean(0)]))
         return torch.stack(table).where(top.ranked, torch.nan), worst
 
-    def random(self, run: int, share: float = 1.0) -> Tensor:
-        direction = self.items.unit(node_noise(self.items.layout, self.seeds, run))
-        return self.items.within(self.items.clean + share * self.eps * direction, self.eps)
+    def found_by(self, attack: str | Attack, steps: int, runs: int) -> Iterable[Tensor]:
+        if isinstance(attack, Attack):
+            return [self.keeping_class(self.items.within(attack.perturb(self.task).features, self.task.eps))]
+        if attack == "random":
+            return (self.keeping_class(self.random(run)) for run in range(runs))
+        return (self.descend(OBJECTIVES[attack], steps, run) for run in range(runs))
 
-    def draw(self, run: int) -> Tensor:
-        """A random point at distance ``eps``, with each graph's move halved until its class is back."""
-        items, point = self.items, self.random(run)
+    def random(self, run: int, share: float = 1.0) -> Tensor:
+        direction = self.items.unit(node_noise(self.items.layout, self.task.seeds, run))
+        return self.items.within(self.items.clean + share * self.task.eps * direction, self.task.eps)
+
+    def keeping_class(self, point: Tensor) -> Tensor:
+        """The point, with each graph's move halved until its class is back."""
+        items = self.items
         for _ in range(_HALVINGS):
             same = items.spread(items.margin(point) > 0)
             if bool(same.all()):
@@ -93,8 +119,8 @@ class Search:
             fewest, lowest = kept.where(better, fewest), value.where(better, lowest)
             # A graph whose class has changed climbs its margin until it is back.
             direction = items.unit(slope.where(items.spread(same), -gradient))
-            length = self.eps * (1 - step / (steps + 1)) ** 2
-            point = items.within(point - length * direction, self.eps)
+            length = self.task.eps * (1 - step / (steps + 1)) ** 2
+            point = items.within(point - length * direction, self.task.eps)
         return best
 
 
