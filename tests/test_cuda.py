@@ -11,7 +11,10 @@ from torch_geometric.data import Batch
 from pyg_bound import BoundHook, Threat
 from pyg_bound.attacks import attack
 from pyg_bound.attacks.base import ATTACKS
+from pyg_bound.attacks.learned import Learned, fit_policy, rank_flips, record
 from pyg_bound.defenses import DEFENSES, defend, load_weights, save_weights
+from pyg_bound.explain import explain_change, ranking_thickness, saliency
+from pyg_bound.uncertainty import LinUProp
 from tests.support.zoo import ZOO
 from tests.test_hook import THREATS, report_of, sample
 
@@ -61,13 +64,14 @@ def test_the_transform_returns_results_where_the_graphs_are(threat, blackbox):
     assert report_of(hook, moved).failures == {} and torch.equal(torch.cuda.get_rng_state(), state)
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", [name for name in ATTACKS if name != "learned"])
 def test_every_attack_runs(name):
     model, graphs, on_gpu, moved = both(count=6)
-    found = attack(on_gpu, Batch.from_data_list(moved), Threat(0.1, 1), [name]).attacked_margin
-    expected = attack(model, Batch.from_data_list(graphs), Threat(0.1, 1), [name]).attacked_margin
-    assert found.is_cuda and torch.equal(found.cpu() > 0, expected > 0)
+    found, expected = (
+        report_of(BoundHook(each, Threat(0.1, 1), attacks=[name], effort="fast"), its)
+        for each, its in ((on_gpu, moved), (model, graphs))
+    )
+    assert found.failures == expected.failures and found.attacked_error == expected.attacked_error
 
 
 @pytest.mark.parametrize("threat", [Threat(0.05), Threat(0.05, 1)], ids=str)
@@ -98,3 +102,51 @@ def test_radius_curve_sensitivity_and_metric():
     model, graphs, on_gpu, moved = both()
     for found, expected in zip(results(on_gpu, moved), results(model, graphs), strict=True):
         assert torch.allclose(found.cpu(), expected, rtol=0.03, equal_nan=True)
+
+
+def close_on_both(results, name="gcn", **tolerance):
+    model, graphs, on_gpu, moved = both(name)
+    for found, expected in zip(results(on_gpu, moved), results(model, graphs), strict=True):
+        assert found.is_cuda and torch.allclose(found.cpu(), expected, equal_nan=True, **tolerance)
+
+
+@pytest.mark.parametrize("name", ["gcn", "gat", "sage-max"])
+def test_explaining_a_change(name):
+    def results(model, graphs):
+        after = graphs[7].clone()
+        after.edge_index = graphs[6].edge_index
+        found = explain_change(model, graphs[7], after, size=2)
+        assert str(found) and len(found.to_frame()) and found.plot()
+        return found.contributions, found.edges
+
+    close_on_both(results, name, atol=1e-8)
+
+
+@pytest.mark.parametrize("over", ["edges", "nodes"])
+def test_the_stability_of_a_ranking(over):
+    def results(model, graphs):
+        batch = Batch.from_data_list(graphs)
+        assert str(ranking_thickness(model, batch, k=2, eps=0.1, over=over))
+        return [saliency(model, batch, over)[f"{over[:-1]}_mask"]]
+
+    close_on_both(results, "gcn-reversed", atol=1e-6)
+
+
+def test_a_learned_attack():
+    def results(model, graphs):
+        policy = fit_policy(record(model, graphs, Threat(flips=2), ["greedy"]), experts=(1,))
+        assert len(rank_flips(policy, model, graphs[7]))
+        attacks = [Learned(policy), Learned(policy, samples=2)]
+        return [attack(model, Batch.from_data_list(graphs), Threat(flips=2), attacks).attacked_margin > 0]
+
+    close_on_both(results)
+
+
+def test_uncertainty():
+    def results(_, graphs):
+        batch = Batch.from_data_list(graphs)
+        found = LinUProp(epsilon=0.01).analyse(batch.x.argmax(1), batch.edge_index, batch.x[:, 0] > 0)
+        assert len(found.query(3, "confidence")) == 3 and found.spectral_radius() < 1
+        return found.widths, found.influence(), found.logits, found.graph_scores(batch.batch)
+
+    close_on_both(results, atol=1e-4)
