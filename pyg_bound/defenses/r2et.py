@@ -16,6 +16,7 @@ from pyg_bound.explain.ranking.items import Items, saliency_of
 from pyg_bound.explain.ranking.top import TopK
 from pyg_bound.lowering.snapshot import all_tensors
 from pyg_bound.models import GraphClassifier
+from pyg_bound.modes import own_modes
 from pyg_bound.program.graphs import Graphs
 from pyg_bound.threat import Threat
 
@@ -95,7 +96,7 @@ class R2ETLoss(Loss):
         loss, items = self.forward(graphs, strength)
         if not strength or not (self.gap or self.hessian):
             return loss
-        with torch.autocast(graphs.device.type, enabled=False):
+        with own_modes(gradients=torch.is_grad_enabled()):
             terms = self.terms(items)
         if self.rescale:
             terms = terms * (loss.detach() + 1) / (terms.detach().abs() + _NEGLIGIBLE)

@@ -22,6 +22,7 @@ from pyg_bound.explain.ranking.top import TopK
 from pyg_bound.intake import read_graphs, refuse_graphs
 from pyg_bound.lowering import Replica, Subject
 from pyg_bound.lowering.lower import subject_or_black_box
+from pyg_bound.modes import own_modes
 from pyg_bound.program.graphs import Graphs
 from pyg_bound.program.parts import budgets, parts
 from pyg_bound.threat import Threat
@@ -64,7 +65,7 @@ def saliency(
 ) -> Explanation:
     """The size of the gradient of the predicted class's margin, as an ``edge_mask`` or a ``node_mask``."""
     over = items_named(data, over)
-    with torch.inference_mode(False), torch.no_grad():
+    with own_modes():
         subject, graphs = _read(model, data, over, forward_kwargs)
         found = [(part.y, scores) for part, _, scores in _explained(subject, graphs, over)]
         predicted, scores = map(torch.cat, zip(*found, strict=True))
@@ -101,7 +102,7 @@ def ranking_thickness(
     require_sizes(eps=eps)
     over = items_named(data, over)
     chosen = chosen_attacks(attacks, over)
-    with torch.inference_mode(False), torch.no_grad():
+    with own_modes():
         subject, graphs = _read(model, data, over, forward_kwargs)
         if subject.program is None:
             warnings.warn(_BLACK_BOX, stacklevel=2)
