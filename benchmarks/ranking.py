@@ -1,6 +1,6 @@
 """Precision@4 of the saliency under attack, for r2et and its baselines. Times are CPU seconds on one thread.
 
-With --validation it compares each method's candidate settings on three folds of MUTAG's training graphs.
+With --validation NAME it compares each method's candidate settings on three folds of that set's training graphs.
 """
 
 import statistics
@@ -84,6 +84,13 @@ CANDIDATES = {
     "r2et, mm": [r2et(weight, weight, pairs=2) for weight in (0.1, 0.03)],
     "r2et": [r2et(weight, weight) for weight in (0.1, 0.03)],
 }
+LARGER_SET = {
+    "plain": [Recipe()],
+    "softplus, as in r2et": [Recipe(beta=5)],
+    "r2et, MUTAG's weights": [r2et(0.1, 0.1)],
+    "r2et": [r2et(weight, weight) for weight in (0.01, 0.03)],
+}
+METHODS = {"MUTAG": CANDIDATES, "Mutagenicity": LARGER_SET}
 
 
 def trial(recipe: Recipe, train: Dataset, held_out: Dataset, seed: int, long: bool, **attack: Any) -> dict[str, float]:
@@ -120,7 +127,7 @@ def validate(train: Dataset) -> None:
         for s in SEEDS
     ]
     rows = []
-    for method, recipes in CANDIDATES.items():
+    for method, recipes in METHODS[train.name].items():
         for recipe in recipes:
             found = [
                 trial(recipe, rest, replace(train, graphs=fold), seed, False, **QUICK_ATTACK)
@@ -135,7 +142,7 @@ def compare(train: Dataset, test: Dataset, over: str, methods: list[str]) -> Non
     print(f"{train.name}, {over}: {len(test)} test graphs, {labels.bincount().max() / len(test):.1%} in one class\n")
     rows = []
     for method in methods:
-        recipe = CANDIDATES[method][0]
+        recipe = METHODS[train.name][method][0]
         if recipe.defense == "r2et":
             recipe = replace(recipe, settings={**recipe.settings, "over": over})
         long = (method, train.name, over) == ("r2et", "MUTAG", "edges")
@@ -145,16 +152,16 @@ def compare(train: Dataset, test: Dataset, over: str, methods: list[str]) -> Non
 
 def main() -> None:
     arguments = parser(__doc__)
-    arguments.add_argument("--validation", action="store_true")
+    arguments.add_argument("--validation", choices=METHODS)
     options = arguments.parse_args()
     torch.set_num_threads(1)
     train, test = split("MUTAG", options.data_root)
     if options.validation:
-        validate(train)
+        validate(split(options.validation, options.data_root)[0])
         return
     compare(train, test, "edges", list(CANDIDATES))
     compare(train, test, "nodes", ["plain", "softplus, as in r2et", "r2et"])
-    compare(*split("Mutagenicity", options.data_root), "edges", ["plain", "softplus, as in r2et", "r2et"])
+    compare(*split("Mutagenicity", options.data_root), "edges", list(LARGER_SET))
 
 
 if __name__ == "__main__":

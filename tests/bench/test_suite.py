@@ -79,7 +79,8 @@ def test_shipped_suites_pass_every_check(source):
     assert len({job.key for job in jobs}) == len(jobs) > 0
     if source == "standard":
         built_in = {name for name, kind in DEFENSES.items() if kind.__module__.startswith("pyg_bound.")}
-        assert {job.cell.defense for job in jobs} == built_in
+        # r2et defends explanations, which the boards do not score.
+        assert {job.cell.defense for job in jobs} == built_in - {"r2et"}
 
 
 def test_the_innermost_option_wins_and_settings_merge():
