@@ -84,11 +84,12 @@ CANDIDATES = {
     "r2et, mm": [r2et(weight, weight, pairs=2) for weight in (0.1, 0.03)],
     "r2et": [r2et(weight, weight) for weight in (0.1, 0.03)],
 }
+#: Here accuracy was held against that of the better model without the regulariser.
 LARGER_SET = {
     "plain": [Recipe()],
     "softplus, as in r2et": [Recipe(beta=5)],
     "r2et, MUTAG's weights": [r2et(0.1, 0.1)],
-    "r2et": [r2et(weight, weight) for weight in (0.01, 0.03)],
+    "r2et": [r2et(weight, weight) for weight in (0.03, 0.01)],
 }
 METHODS = {"MUTAG": CANDIDATES, "Mutagenicity": LARGER_SET}
 

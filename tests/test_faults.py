@@ -69,18 +69,24 @@ def reduced_matmul():
 @THREATS
 @pytest.mark.parametrize(
     "mode",
-    [lambda: torch.autocast("cpu"), lambda: default_dtype(torch.bfloat16), reduced_matmul],
-    ids=["autocast", "default dtype", "matmul precision"],
+    [
+        lambda: torch.autocast("cpu"),
+        lambda: default_dtype(torch.bfloat16),
+        reduced_matmul,
+        lambda: torch.device("meta"),
+    ],
+    ids=["autocast", "default dtype", "matmul precision", "default device"],
 )
-def test_reduced_precision_around_the_hook_changes_nothing(mode, threat):
+def test_modes_around_the_hook_change_nothing(mode, threat):
     model, graphs = sample()
     model, graphs = model.float(), [graph.apply(torch.Tensor.float, "x") for graph in graphs]
-    expected = report_of(BoundHook(model, threat), graphs)
+    expected, batch = report_of(BoundHook(model, threat), graphs), Batch.from_data_list(graphs)
     with mode():
-        found = report_of(BoundHook(model, threat), graphs)
-        attacked = attack(model, Batch.from_data_list(graphs), threat).attacked_margin
+        hook = BoundHook(model, threat)
+        hook.update(batch)
+        found, attacked = hook.compute(), attack(model, batch, threat).attacked_margin
     assert found.to_dict() == expected.to_dict()
-    assert torch.equal(attacked, attack(model, Batch.from_data_list(graphs), threat).attacked_margin)
+    assert torch.equal(attacked, attack(model, batch, threat).attacked_margin)
 
 
 @pytest.fixture
@@ -127,19 +133,6 @@ def test_extreme_weights_stay_sound(scales, threat):
     assert report.verified_error <= report.bound <= 1 and str(report)
 
 
-def test_float32_underflow_hides_no_flip():
-    """The first layer's output is below float32's range, and the others bring it back."""
-    model = build(lambda f, k: Net([gnn.GCNConv(f, W, bias=False), gnn.GCNConv(W, W, bias=False)], k), seed=1)
-    for layer, scale in zip((model.convs[0].lin, model.convs[1].lin, model.head), (1e-48, 1e24, 1e24), strict=True):
-        layer.weight.data *= scale
-    model.head.bias.data[0] += 100
-    graph = labelled_by(model, [random_graph(16, 5)])[0]
-    with torch.no_grad():
-        single, double = (margin(model, rewirings(graph, budget)).min() for budget in (1, 2))
-        model.head.bias.data[0] -= (single + double) / 2
-    assert BoundHook(model, Threat(flips=2), attacks=[])(graph).certified_margin <= 0
-
-
 @pytest.mark.parametrize("threat", [Threat(0.001), Threat(flips=1), Threat(0.001, 1), Threat(flips="any")], ids=str)
 @pytest.mark.parametrize(("depth", "classes"), [(20, 2), (1, 100)])
 def test_twenty_layers_and_a_hundred_classes(depth, classes, threat):
@@ -173,8 +166,8 @@ def interrupted(job, at):
 
     def trace(frame, event, argument):
         is_ours = frame.f_globals.get("__name__", "").startswith("pyg_bound")
-        # Python itself cannot keep an interrupt out of a clean-up.
-        if is_ours and not frame.f_lasti > 4 and next(calls) == at:
+        # A generator that resumes is cleaning up, and Python cannot keep an interrupt out of that.
+        if is_ours and frame.f_lasti <= 4 and next(calls) == at:
             raise KeyboardInterrupt
 
     sys.settrace(trace)

@@ -16,6 +16,7 @@ from torch_geometric.transforms import Compose, ToUndirected
 
 from pyg_bound import BoundHook, InvalidGraphError, Threat, UnsupportedModelError
 from tests.support.graphs import build, labelled_by, logits, margin, random_graph, undirected
+from tests.support.random_models import RandomNet
 from tests.support.zoo import Custom
 
 THREATS = [Threat(0.4), Threat(flips=1), Threat(flips=2), Threat(0.1, 1), Threat(flips="30%"), Threat(0.05, "any")]
@@ -51,6 +52,15 @@ def test_results_do_not_depend_on_batching_or_order(threat):
         other = report_of(hook, graphs[::-1], size)
         for name in MARGINS:
             assert torch.allclose(getattr(other, name).flip(0), getattr(whole, name), atol=1e-6), name
+
+
+@pytest.mark.parametrize(("seed", "effort"), [(12, "default"), (13, "default"), (16, "default"), (20, "fast")])
+def test_rounding_and_batch_mates_do_not_steer_a_proof(seed, effort):
+    model = build(lambda f, k: RandomNet(random.Random(seed - 7), f, k), seed=seed)
+    graphs = [random_graph(size, size + seed, discrete=at % 2) for at, size in enumerate([1, 2, 3, 5, 8])]
+    hook = BoundHook(model, Threat(0.1), attacks=[], effort=effort)
+    together = hook(labelled_by(model, graphs)).certified_margin
+    assert torch.allclose(torch.cat([hook(graph).certified_margin for graph in graphs]), together, atol=1e-9)
 
 
 @pytest.mark.parametrize("threat", THREATS, ids=str)

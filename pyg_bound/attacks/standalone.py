@@ -56,8 +56,8 @@ def attack(
             changes.append((index, ensemble.task.worst))
             margin[index] = ensemble.margin
         worst = graphs.replaced_all(changes)
-    edges = "edge_index" if threat.flips else None
-    result = copy_with(data, worst, user_features(worst, data, "x"), edges, {"attacked_margin": margin})
+        edges = "edge_index" if threat.flips else None
+        result = copy_with(data, worst, user_features(worst, data, "x"), edges, {"attacked_margin": margin})
     for name in graphs.edge_attrs if threat.flips else ():
         del result[name]
     return result

@@ -13,6 +13,7 @@ from pyg_bound.lowering.calling import arguments, parameters_of, scores_in
 from pyg_bound.lowering.copying import private_copy, require_initialised, unwrap
 from pyg_bound.lowering.precision import Float64
 from pyg_bound.lowering.snapshot import same, settings, stored_tensors
+from pyg_bound.modes import default_device
 from pyg_bound.program.graphs import Graphs
 from pyg_bound.program.program import as_logits
 
@@ -43,7 +44,7 @@ class Replica:
 
     def require_room(self, graphs: Graphs) -> None:
         """Refuses a graph that is too large. A batch is cut into parts, but a graph never is."""
-        width = max([_LEAST_WIDTH, *(min(weight.shape) for weight in self._weights.values() if weight.dim() == 2)])
+        width = max([_LEAST_WIDTH, *(min(weight.shape) for weight in self._weights.values() if weight.dim() in (1, 2))])
         most = MAX_GRAPH_NUMBERS // width
         cause = f"has more than {most:,} nodes and edges together, which is the limit at a width of {width}"
         refuse_graphs(graphs.sizes + graphs.edge_ptr.diff() > most, cause)
@@ -70,7 +71,7 @@ class Replica:
         """What the model returns for each graph, computed under ``mode``."""
         args, kwargs = self.arguments(to_batch(graphs))
         try:
-            with mode:
+            with default_device(graphs.device), mode:
                 output = self.module(*args, **kwargs)
         except _FAILURES as error:
             found = "no x" if graphs.x is None else f"{graphs.x.size(1)} feature(s) per node"

@@ -177,7 +177,8 @@ def _elu(alpha: float) -> Smooth:
 
 
 def _softplus(beta: float) -> Smooth:
-    return Smooth(lambda z: torch.logaddexp(beta * z, z.new_zeros(())) / beta, 0.0, 1.0, abs(beta) / 4)
+    # Past this threshold the function equals z in float64.
+    return Smooth(lambda z: F.softplus(z, beta, threshold=40), 0.0, 1.0, abs(beta) / 4)
 
 
 #: Each smooth activation by name, as a function of its one setting.

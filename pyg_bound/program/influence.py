@@ -15,6 +15,8 @@ from pyg_bound.program.wiring import Wiring, degree_factor
 #: Graphs with more nodes have too many pairs to scan.
 MAX_SCANNED_NODES = 20_000
 _TILE = 2**20
+#: Every tile reads all columns, which a thinner one would not repay.
+_LEAST_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -62,33 +64,42 @@ def pair_tiles(graphs: Graphs, costs: FlipCosts | None, chosen: Tensor) -> Itera
     for size in padded.unique().tolist():
         for group in chosen[padded == size].split(max(1, _TILE // (directions * size * size))):
             # A power of two, so that padding never changes how a large graph is cut.
-            step = max(1, _TILE // (directions << (size - 1).bit_length()))
+            step = max(_LEAST_ROWS, _TILE // (directions << (size - 1).bit_length()))
+            scores = _Scores(graphs, costs, group, size)
             for first_row in range(0, size, step):
-                yield _tile(graphs, costs, group, size, slice(first_row, min(first_row + step, size)))
+                yield scores.tile(slice(first_row, min(first_row + step, size)))
 
 
-def _tile(graphs: Graphs, costs: FlipCosts | None, group: Tensor, size: int, rows: slice) -> Tile:
-    local = torch.arange(size, device=graphs.device)
-    start, sizes = take(graphs.ptr, group), take(graphs.sizes, group)
-    if costs is None:
-        scores = torch.zeros(len(group), 1, len(local[rows]), size, dtype=torch.float64, device=graphs.device)
-    else:
-        nodes = (start[:, None] + local.minimum(sizes[:, None] - 1)).flatten()
-        left = take(costs.left, nodes).unflatten(0, (len(group), size)).transpose(1, 2)
-        right = take(costs.right, nodes).unflatten(0, (len(group), 1, size))
-        scores = left[:, :, rows] @ right.mT
-        scores = scores + (scores.mT if scores.size(2) == size else right[:, :, rows] @ left.mT)
+class _Scores:
+    """The factors of the pair matrices of some graphs, padded to one size."""
+
+    def __init__(self, graphs: Graphs, costs: FlipCosts | None, group: Tensor, size: int) -> None:
+        self.costs, self.group, self.sizes = costs, group, take(graphs.sizes, group)
+        self.local, start = torch.arange(size, device=graphs.device), take(graphs.ptr, group)
+        if costs is None:
+            return
+        nodes = (start[:, None] + self.local.minimum(self.sizes[:, None] - 1)).flatten()
+        self.left = take(costs.left, nodes).unflatten(0, (len(group), size)).transpose(1, 2)
+        self.right = take(costs.right, nodes).unflatten(0, (len(group), 1, size))
         counts = graphs.cached("link_ptr", lambda: offsets(segment_sum(graphs.degree, graphs.batch, len(graphs))))
-        links, position, _ = expand(counts, group)
-        ends = (graphs.links[:, links] - take(start, position)).sort(0).values
-        inside = (ends[0] >= rows.start) & (ends[0] < rows.stop)
-        where = (position[inside], ends[0, inside] - rows.start, ends[1, inside])
-        by_pair = scores.permute(0, 2, 3, 1)
-        by_pair.index_put_(where, scores.new_zeros(()))
-        by_pair.index_put_(where, take(costs.removal, links[inside]), accumulate=True)
-        scores = scores.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
-    no_pair = (local <= local[rows, None]) | (local >= sizes[:, None, None])
-    return Tile(group, rows.start, scores.masked_fill(no_pair[:, None], torch.inf))
+        self.links, self.position, _ = expand(counts, group)
+        self.ends = (graphs.links[:, self.links] - take(start, self.position)).sort(0).values
+
+    def tile(self, rows: slice) -> Tile:
+        local = self.local
+        if self.costs is None:
+            scores = local.new_zeros(len(self.group), 1, len(local[rows]), len(local), dtype=torch.float64)
+        else:
+            scores = self.left[:, :, rows] @ self.right.mT
+            scores = scores + (scores.mT if scores.size(2) == len(local) else self.right[:, :, rows] @ self.left.mT)
+            inside = (self.ends[0] >= rows.start) & (self.ends[0] < rows.stop)
+            where = (self.position[inside], self.ends[0, inside] - rows.start, self.ends[1, inside])
+            by_pair = scores.permute(0, 2, 3, 1)
+            by_pair.index_put_(where, scores.new_zeros(()))
+            by_pair.index_put_(where, take(self.costs.removal, self.links[inside]), accumulate=True)
+            scores = scores.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+        no_pair = (local <= local[rows, None]) | (local >= self.sizes[:, None, None])
+        return Tile(self.group, rows.start, scores.masked_fill(no_pair[:, None], torch.inf))
 
 
 def flip_costs(wiring: Wiring, graphs: Graphs, coefficient: Interval, values: Interval, budget: int) -> FlipCosts:

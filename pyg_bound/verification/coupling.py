@@ -49,7 +49,10 @@ class TunableBound:
                 continue
             function, span = op.function(program.weights), enclosure.spans[op.inputs[0]]
             bound.functions[index] = function
-            bound.parameters["slope", index] = function.default_tuning(span)[:, None].repeat(1, rivals, 1)
+            # At the chord itself a unit's two pieces tie, and rounding, which varies with the batch, would pick one.
+            bound.parameters["slope", index] = (function.default_tuning(span) * (1 - 1e-6))[:, None].repeat(
+                1, rivals, 1
+            )
             if isinstance(function, Rectifier) and enclosure.node_eps is not None:
                 cones = find_cones(enclosure, op.inputs[0], function.is_curved(span), allowance)
                 if cones is not None:

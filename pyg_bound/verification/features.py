@@ -43,6 +43,8 @@ def rival_bounds(enclosure: Enclosure) -> Tensor:
         return op.function(program.weights).pull_back(coefficient, enclosure.spans[op.inputs[0]], None)  # type: ignore[attr-defined]
 
     step = max(1, _COEFFICIENTS // max(1, max(map(len, enclosure.centres)) * max(program.widths)))
+    # Training keeps every group for its gradients, so that nothing would be saved.
+    step = program.num_classes if enclosure.centres[-1].requires_grad else step
     starts = range(0, program.num_classes - 1, step)
     return torch.cat([rival_leads(enclosure, lines, slice(start, start + step))[0] for start in starts], 1)
 
@@ -80,9 +82,9 @@ def tighten(
     relaxation = Relaxation(program, graphs, radii(eps, program, graphs), refine, boxes, lean=True)
     if refine is not None:
         bounds = bounds.maximum(proved(rival_bounds(relaxation)).amin(1))
-    tunable = graphs.sizes * (program.num_classes - 1) * sum(program.widths) <= MAX_TUNED_NUMBERS
-    undecided = ((bounds <= threshold) & tunable).nonzero()[:, 0]
-    for part in chunks(take(graphs.sizes, undecided), _TUNED_NODES) if effort.slope_steps else ():
+    most = MAX_TUNED_NUMBERS // ((program.num_classes - 1) * sum(program.widths))
+    undecided = ((bounds <= threshold) & (graphs.sizes <= most)).nonzero()[:, 0]
+    for part in chunks(take(graphs.sizes, undecided), min(_TUNED_NODES, 1 + most // 4)) if effort.slope_steps else ():
         index = undecided[part]
         bound = TunableBound.start(relaxation.keeping(relaxation.mask(index)), effort.cone_rows)
         bounds = bounds.index_copy(0, index, tune(bound, bounds[index], threshold, effort.slope_steps))

@@ -187,7 +187,8 @@ class Noise:
             elif (core := core.gated(slope)).can_move:
                 kept.append(replace(term, core=core))
         size = torch.addcmul(gap, slope.abs(), reduce(torch.add, spread)) if spread else gap
-        return Noise((*kept, Term(Box(size))) if bool(size.any()) else tuple(kept))
+        # A box of zeros stays beside a ball, so that the number of terms does not depend on the rest of the batch.
+        return Noise((*kept, Term(Box(size))) if kept or bool(size.any()) else ())
 
     @staticmethod
     def total(parts: Iterable["Noise"]) -> "Noise":

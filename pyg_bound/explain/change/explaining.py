@@ -19,6 +19,7 @@ from pyg_bound.explain.change.reading import attribute_names, read_versions, sha
 from pyg_bound.explain.change.selection import Selector, require_settings
 from pyg_bound.explain.change.versions import Change
 from pyg_bound.intake import refuse_graphs
+from pyg_bound.modes import own_modes
 from pyg_bound.program.graphs import Graphs
 from pyg_bound.randomness import private_randomness
 
@@ -59,7 +60,7 @@ def explain_change(
     if method not in ("auto", *_TOLERANCES):
         raise unknown_name("method", method, ["auto", *_TOLERANCES])
     node = None if node is None else operator.index(node)
-    with torch.inference_mode(False), torch.no_grad(), private_randomness():
+    with own_modes(), private_randomness():
         replica = replica_of(model, node is not None, forward_kwargs)
         first, second = read_versions(before, after, replica.device)
         if node is not None:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 from pyg_bound.explain.change import display
 from pyg_bound.explain.change.selection import EdgeSelection, Selector
+from pyg_bound.modes import own_modes
 from pyg_bound.randomness import private_randomness
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ class ChangeExplanation:
 
     def select(self, size: int, goal: str = "both", swaps: str = "model") -> EdgeSelection:
         """Another selection from the same contributions, with the settings of :func:`explain_change`."""
-        with torch.inference_mode(False), torch.no_grad(), private_randomness():
+        with own_modes(), private_randomness():
             return self.selector.select(size, goal, swaps)
 
     def to_frame(self) -> "DataFrame":

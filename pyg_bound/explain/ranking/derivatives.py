@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from pyg_bound.program.ops import Activate, Op, Select, Weights, is_propagation
@@ -12,14 +11,6 @@ from pyg_bound.program.program import Program
 
 #: A kink is felt over about this share of the size of its row.
 _KINK_WIDTH = 0.15
-
-
-@dataclass(frozen=True)
-class _Softplus(Activate):
-    """The second derivative of ``logaddexp`` is NaN far below zero."""
-
-    def apply(self, inputs: Sequence[Tensor], weights: Weights) -> Tensor:
-        return F.softplus(inputs[0], self.setting, threshold=40)
 
 
 @dataclass(frozen=True)
@@ -40,9 +31,8 @@ def twice_differentiable(program: Program, over: str, feel_kinks: bool = False) 
             "the model takes a maximum, minimum or median over neighbours, which has no derivative "
             "in an edge's weight; use over='nodes'"
         )
-    kinds = {"softplus": _Softplus, "relu": _FeltKink if feel_kinks else Activate}
 
     def adapted(op: Op) -> Op:
-        return kinds.get(op.name, Activate)(**vars(op)) if isinstance(op, Activate) else op
+        return _FeltKink(**vars(op)) if feel_kinks and isinstance(op, Activate) and op.name == "relu" else op
 
     return replace(program, ops=tuple(map(adapted, program.ops)))
