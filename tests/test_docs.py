@@ -2,6 +2,7 @@
 
 import re
 import runpy
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -39,3 +40,12 @@ def test_links_lead_somewhere(page):
 def test_the_examples_run(example, capsys):
     runpy.run_path(str(example), run_name="__main__")
     assert capsys.readouterr().out
+
+
+API = dict(re.findall(r"^## `(.*?)`\n(.*?)(?=^## |\Z)", (ROOT / "docs/api.md").read_text(), re.MULTILINE | re.DOTALL))
+
+
+@pytest.mark.parametrize("module", API)
+def test_the_api_page_lists_exactly_the_public_names(module):
+    first_cells = "".join(re.findall(r"^\|(.*?)\| ", API[module], re.MULTILINE))
+    assert set(re.findall(r"`(\w+)", first_cells)) == set(import_module(module).__all__)
