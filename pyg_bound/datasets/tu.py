@@ -1,39 +1,52 @@
 """TU datasets (Morris et al. 2020), as the graphs that PyG's ``TUDataset`` gives, with nothing written beside them."""
 
-import re
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 import torch
 from torch import Tensor
 from torch_geometric.data import Data
-from torch_geometric.datasets import TUDataset
-from torch_geometric.utils import coalesce, cumsum, one_hot, remove_self_loops
+from torch_geometric.utils import coalesce, cumsum, remove_self_loops
 
+from pyg_bound.datasets.cache import downloaded, verified
 from pyg_bound.errors import unknown_name
 
-#: Names that a misspelling is compared with. Any other TU name works too.
-WELL_KNOWN = ("AIDS", "COLLAB", "DD", "ENZYMES", "IMDB-BINARY", "MUTAG", "Mutagenicity", "NCI1", "NCI109", "PROTEINS")
 _REQUIRED = ("A", "graph_indicator", "graph_labels")
 _OPTIONAL = ("node_labels", "edge_labels")
 #: Numbers in the one-hot features of a whole dataset: 4 GB.
 MAX_ONE_HOT = 2**30
+#: One-hot columns beyond one for each row. Without this, one mistyped label in a tiny file takes gigabytes.
+MAX_SPARE_COLUMNS = 1_000
 
 
 def tu_graphs(name: str, root: Path | None) -> list[Data]:
     """The graphs in ``root/name/raw``, or without a root those that PyG downloads to the user's cache."""
-    root = root or _download(name)
+    if root is None:
+        paths = _paths(raw := downloaded(name), name)
+        try:
+            return _graphs(paths, known_whole=verified(raw, list(paths.values())))
+        except ValueError as error:
+            raise ValueError(f"{error} To download the dataset again, delete {raw.parent}.") from error
     if not root.is_dir():
         raise ValueError(f"The data root {root} is not a folder.")
     raw = root / name / "raw"
     if not raw.is_dir():
         local = [path.parent.name for path in root.glob("*/raw")]
         raise ValueError(f"{unknown_name('dataset', name, ['digits', *local])} Looked for {raw}.")
-    paths = {part: raw / f"{name}_{part}.txt" for part in _REQUIRED + _OPTIONAL}
+    return _graphs(_paths(raw, name), known_whole=False)
+
+
+def _paths(raw: Path, name: str) -> dict[str, Path]:
+    return {part: raw / f"{name}_{part}.txt" for part in _REQUIRED + _OPTIONAL}
+
+
+def _graphs(paths: dict[str, Path], known_whole: bool) -> list[Data]:
     tables = {part: _read_table(path) for part, path in paths.items() if part in _REQUIRED or path.exists()}
     _require_consistent(tables, paths)
+    if not known_whole and "edge_labels" not in tables:
+        _require_last_edges(tables["A"], len(tables["graph_indicator"]), paths["A"])
     owner = torch.from_numpy(tables["graph_indicator"][:, 0] - 1)
     x, attrs = (_one_hot(tables[part], paths[part]) if part in tables else None for part in _OPTIONAL)
     # Degrees would leak the clean structure, so featureless nodes all look alike.
@@ -53,39 +66,55 @@ def tu_graphs(name: str, root: Path | None) -> list[Data]:
 
 def _one_hot(labels: np.ndarray, path: Path) -> Tensor:
     """Each column, counted from its least value, as PyG encodes it."""
-    width = sum(int(column.max()) - int(column.min()) + 1 for column in labels.T)
-    if len(labels) * width > MAX_ONE_HOT:
+    widths = np.ptp(labels.astype(float), axis=0) + 1
+    widest = min(len(labels) + MAX_SPARE_COLUMNS, MAX_ONE_HOT // len(labels))
+    need = f"{path} has labels from {labels.min()} to {labels.max()}, which need {widths.sum():,.0f} one-hot columns"
+    if widths.sum() > widest:
         raise ValueError(
-            f"{path} has labels from {labels.min()} to {labels.max()}, whose one-hot rows would hold more than "
-            f"{MAX_ONE_HOT:,} numbers. Is one mistyped?"
+            f"{need}; the limit for {len(labels):,} rows is {widest:,}. Mend a mistyped label, or renumber them from 0."
         )
-    return torch.cat([one_hot(torch.from_numpy(column - column.min()), dtype=torch.float32) for column in labels.T], 1)
-
-
-def _download(name: str) -> Path:
-    root = platformdirs.user_cache_path("pyg_bound") / "tu"
-    misspelt = unknown_name("dataset", name, ["digits", *WELL_KNOWN])
-    if not re.fullmatch(r"\w[\w.-]*", name):
-        raise misspelt
     try:
-        if not (root / name / "raw" / f"{name}_A.txt").exists():
-            TUDataset(str(root), name)
-    except Exception as error:  # fsspec raises whatever its transport does.
-        cause = f"Downloading {name!r} failed ({type(error).__name__}); --data-root reads a local copy."
-        raise ValueError(cause if name in WELL_KNOWN else f"{misspelt} {cause}") from error
-    return root
+        encoded = np.zeros((len(labels), int(widths.sum())), np.float32)
+    except MemoryError as error:
+        raise ValueError(f"{need}, and {len(labels):,} such rows do not fit in memory.") from error
+    np.put_along_axis(encoded, labels - labels.min(0) + (widths.cumsum() - widths).astype(int), 1, axis=1)
+    return torch.from_numpy(encoded)
 
 
 def _read_table(path: Path) -> np.ndarray:
-    try:
-        lines = filter(None, map(str.strip, path.read_text("utf-8-sig").splitlines()))
-    except (OSError, UnicodeDecodeError) as error:
-        raise ValueError(f"{path} cannot be read: {error}") from error
+    last = 0, ""
+
+    def lines() -> Iterator[str]:
+        """numpy's own row numbers skip blank lines, and start from 0 or 1."""
+        nonlocal last
+        with path.open(encoding="utf-8-sig") as file:
+            for last in enumerate(map(str.strip, file), 1):
+                yield last[1]
+
     try:
         with warnings.catch_warnings(action="error"):
-            return np.loadtxt(lines, dtype=np.int64, delimiter=",", ndmin=2, comments=None)
-    except (ValueError, UserWarning) as error:
-        raise ValueError(f"{path} is not rows of whole numbers with commas between: {error}") from error
+            return np.loadtxt(lines(), dtype=np.int64, delimiter=",", ndmin=2, comments=None)
+    except OSError as error:
+        raise ValueError(f"{path} cannot be read: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is damaged, or is not UTF-8 text. Copy it again, or save it as UTF-8.") from error
+    except UserWarning as error:
+        raise ValueError(f"{path} is empty. Copy it again.") from error
+    except (ValueError, DeprecationWarning) as error:
+        raise ValueError(
+            f"{path}, line {last[0]}, is {last[1][:60]!a}. Every line must hold equally many whole numbers in plain "
+            "digits, with commas between, and nothing else. Mend it, or copy the file again."
+        ) from error
+
+
+def _require_last_edges(edges: np.ndarray, num_nodes: int, path: Path) -> None:
+    """No other file counts the edges, so a cut between two of them shows only as a long run of nodes with none."""
+    *runs, tail = np.diff(np.unique(edges[:, 0]), prepend=0, append=num_nodes + 1) - 1
+    if tail > max(runs):
+        raise ValueError(
+            f"{path} looks cut short: it gives the last {tail:,} of {num_nodes:,} nodes no edges. Copy it again, or if "
+            f"they have none, end it with the line '{num_nodes}, {num_nodes}', which adds no edge."
+        )
 
 
 def _require_consistent(tables: dict[str, np.ndarray], paths: dict[str, Path]) -> None:
@@ -105,7 +134,8 @@ def _require_consistent(tables: dict[str, np.ndarray], paths: dict[str, Path]) -
             )
     if edges.shape[1] != 2 or edges.min() < 0 or edges.max() >= len(owner) or np.diff(owner[edges]).any():
         raise ValueError(
-            f"{paths['A']} has a row that is not two nodes of one graph of {paths['graph_indicator'].name}."
+            f"{paths['A']} has a row that is not two nodes of one graph of {paths['graph_indicator'].name}. "
+            "Nodes count from 1. Is one of the two files cut short?"
         )
     if not np.array_equal(np.unique(edges @ [len(owner), 1]), np.unique(edges @ [1, len(owner)])):
         raise ValueError(f"{paths['A']} does not list every edge in both directions. Is it cut short?")
