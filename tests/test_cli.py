@@ -1,4 +1,5 @@
 import json
+import subprocess
 import sys
 
 import pytest
@@ -70,3 +71,27 @@ def test_bad_input_gets_one_clear_error(certify, line, message):
     result = certify(line)
     assert (result.exit_code, result.stdout) == (2, "")
     assert message in result.stderr
+
+
+HELP = """
+import runpy, sys, typer
+from pyg_bound.cli import app
+
+def show(command, *words):
+    sys.argv[1:] = [*words, "--help"]
+    try:
+        runpy.run_module("pyg_bound", run_name="__main__")
+    except SystemExit as stop:
+        assert not stop.code
+    for name, child in getattr(command, "commands", {}).items():
+        show(child, *words, name)
+
+show(typer.main.get_command(app))
+print("loaded:", {"torch", "pandas", "numpy"} & set(sys.modules))
+"""
+
+
+def test_no_help_page_imports_torch():
+    output = subprocess.check_output([sys.executable, "-c", HELP], text=True)
+    assert output.endswith("loaded: set()\n")
+    assert all(f"{name} [OPTIONS]" in output for name in ("certify", "bench", "submit", "check", "build"))

@@ -1,7 +1,6 @@
 """The TOML file that describes a benchmark. Names of defenses, models, attacks and datasets are checked in ``plan``."""
 
 import os
-import tomllib
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
@@ -10,12 +9,18 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, JsonValue, ValidationError, model_validator
 
 from pyg_bound.bench.records import Delta, EffortRecord, Name, Positive, Record, Seed, ThreatRecord
+from pyg_bound.bench.toml import read_toml
 from pyg_bound.effort import Effort
 from pyg_bound.errors import unknown_name
 
 BUILT_IN = {path.stem: path for path in Path(__file__).with_name("suites").glob("*.toml")}
-MAX_BYTES = 1_000_000
 MAX_CELLS = 100_000
+#: Attacks and settings are copied into every cell.
+MAX_ATTACKS = 100
+MAX_SETTINGS_CHARACTERS = 10_000
+_SHOWN_FAULTS = 20
+#: A long list stops at its first fault, since describing them all takes far longer than reading it.
+_FIRST_FAULT = Field(fail_fast=True)
 
 
 def _known_keys(table: Any, kind: type[Record]) -> Any:
@@ -38,6 +43,14 @@ def _effort(value: Any) -> Any:
 def _attacks(value: Any) -> Any:
     if value not in ("auto", None) and not isinstance(value, list | tuple):
         raise ValueError('must be "auto" or a list of names, such as ["pgd"]')
+    if isinstance(value, list | tuple) and len(value) > MAX_ATTACKS:
+        raise ValueError(f"it lists {len(value):,} attacks, and the limit is {MAX_ATTACKS}")
+    return value
+
+
+def _settings(value: Any) -> Any:
+    if len(str(value)) > MAX_SETTINGS_CHARACTERS:
+        raise ValueError(f"the limit is {MAX_SETTINGS_CHARACTERS:,} characters")
     return value
 
 
@@ -52,8 +65,8 @@ class _Options(Record):
 
     attacks: Annotated[Literal["auto"] | list[Name] | None, BeforeValidator(_attacks)] = None
     effort: Annotated[str | EffortRecord | None, BeforeValidator(_effort)] = None
-    matrix: list[Name] | None = None
-    settings: dict[str, JsonValue] = Field(default_factory=dict)
+    matrix: Annotated[list[Name], Field(max_length=MAX_ATTACKS)] | None = None
+    settings: Annotated[dict[str, JsonValue], BeforeValidator(_settings)] = Field(default_factory=dict)
 
     @model_validator(mode="before")
     @classmethod
@@ -73,7 +86,8 @@ class Entry(_Options):
         return self.label or (self.model if self.defense == "none" else f"{self.defense} ({self.model})")
 
 
-Entries = list[Annotated[Entry, BeforeValidator(lambda value: {"defense": value} if isinstance(value, str) else value)]]
+_Named = Annotated[Entry, BeforeValidator(lambda value: {"defense": value} if isinstance(value, str) else value)]
+Entries = Annotated[list[_Named], _FIRST_FAULT]
 
 
 class Board(_Options, ThreatRecord):
@@ -83,10 +97,10 @@ class Board(_Options, ThreatRecord):
 class Suite(_Options):
     """``defenses`` are on every board, before the board's own."""
 
-    datasets: Annotated[list[Name], Field(min_length=1)]
-    boards: Annotated[list[Board], Field(min_length=1)]
+    datasets: Annotated[list[Name], Field(min_length=1), _FIRST_FAULT]
+    boards: Annotated[list[Board], Field(min_length=1), _FIRST_FAULT]
     defenses: Entries = Field(default_factory=list)
-    seeds: Annotated[list[Seed], Field(min_length=1)] = Field(default_factory=lambda: [0])
+    seeds: Annotated[list[Seed], Field(min_length=1), _FIRST_FAULT] = Field(default_factory=lambda: [0])
     split_seed: Seed = 0
     part: Literal["test", "validation"] = "test"
     delta: Delta = 0.05
@@ -94,17 +108,16 @@ class Suite(_Options):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        lines = sum(len(self.defenses) + len(board.defenses) for board in self.boards)
+        if (cells := lines * len(self.datasets) * len(self.seeds)) > MAX_CELLS:
+            raise ValueError(f"it has {cells:,} cells, and the limit is {MAX_CELLS:,}")
         _require_distinct("dataset", self.datasets)
         _require_distinct("seed", self.seeds)
         _require_distinct("board", (board.resolve() for board in self.boards))
-        cells = 0
         for board in self.boards:
             if not (entries := self.defenses + board.defenses):
                 raise ValueError(f"the board for {board.resolve()} has no defenses")
             _require_distinct(f"board for {board.resolve()} needs distinct labels:", (e.display_name for e in entries))
-            cells += len(entries) * len(self.datasets) * len(self.seeds)
-        if cells > MAX_CELLS:
-            raise ValueError(f"it has {cells:,} cells, and the limit is {MAX_CELLS:,}")
         return self
 
 
@@ -119,21 +132,19 @@ def read_suite(source: SuiteSource) -> Suite:
         return Suite.model_validate(source if isinstance(source, Mapping) else _read_toml(source))
     except ValidationError as error:
         lines = ["The suite is not valid:" if isinstance(source, Mapping) else f"The suite {source} is not valid:"]
-        for fault in error.errors():
-            place = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in fault["loc"]).lstrip(".")
-            lines.append(f"  - {place}{': ' * bool(place)}{fault['msg'].removeprefix('Value error, ')}")
-        raise ValueError("\n".join(lines)) from None
+        raise ValueError("\n".join([*lines, *map(_described, error.errors()[:_SHOWN_FAULTS])])) from None
+
+
+def _described(fault: Mapping[str, Any]) -> str:
+    place = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in fault["loc"]).lstrip(".")
+    cause = fault["msg"].removeprefix("Value error, ")
+    if cause.startswith("Input should") and isinstance(fault["input"], str):
+        cause += f", not the text {fault['input']!r}"
+    return f"  - {place[:100]}{': ' * bool(place)}{cause[:400]}"
 
 
 def _read_toml(source: str | os.PathLike[str]) -> dict[str, Any]:
     path = BUILT_IN[source] if isinstance(source, str) and source in BUILT_IN else Path(source)
     if not path.is_file():
         raise ValueError(f"{unknown_name('suite', str(source), BUILT_IN)} Nor is it a file.")
-    if path.stat().st_size > MAX_BYTES:
-        raise ValueError(f"{path} is too large for a suite: the limit is {MAX_BYTES:,} bytes.")
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8, which TOML requires; save it as UTF-8.") from error
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid TOML: {error}") from error
+    return read_toml(path)

@@ -1,4 +1,5 @@
 import errno
+import json
 import os
 import re
 from pathlib import Path
@@ -35,13 +36,41 @@ def test_a_defense_that_uses_the_threat_is_trained_for_each(tmp_path):
 
 
 @pytest.mark.parametrize("folder", ["cells", "weights"])
-def test_damaged_files_are_made_again(folder, tmp_path):
+def test_damaged_files_are_made_again(folder, tmp_path, caplog):
     content = suite({"model": f"{HERE}:narrow"})
     frame = serial(content, tmp_path)
     for path in (tmp_path / folder).iterdir():
         path.write_bytes(path.read_bytes()[:20])
     assert_frame_equal(numbers(serial(content, tmp_path)), numbers(frame))
-    assert all(path.stat().st_size > 20 for path in (tmp_path / folder).iterdir())
+    assert all(path.stat().st_size > 20 and caplog.text.count(path.name) == 1 for path in (tmp_path / folder).iterdir())
+
+
+def test_a_changed_digit_is_noticed_and_a_changed_layout_is_not(tmp_path):
+    content = suite("majority", boards=[{"eps": 0.02}])
+    frame, (path,) = serial(content, tmp_path), (tmp_path / "cells").iterdir()
+    results, fields = read_run(tmp_path), json.loads(path.read_text())
+    without_checksum = {key: value for key, value in fields.items() if key != "checksum"}
+    for intact in (fields, without_checksum):
+        path.write_text(json.dumps(intact, indent=4, sort_keys=True), "utf-8-sig", newline="\r\n")
+        assert read_run(tmp_path) == results
+    fields["bounds"]["holdout"]["value"] /= 2
+    path.write_text(json.dumps(fields))
+    with pytest.raises(ValueError, match=f"{path.name}.*checksum.*`pyg-bound bench` command again"):
+        read_run(tmp_path)
+    assert_frame_equal(numbers(serial(content, tmp_path)), numbers(frame))
+
+
+def test_only_our_own_run_json_is_overwritten(tmp_path):
+    (path := tmp_path / "run.json").write_text(theirs := '{"experiment": 7}')
+    with pytest.raises(ValueError, match=r"run\.json may be another program's"):
+        serial(suite("majority"), tmp_path)
+    assert path.read_text() == theirs
+    path.unlink()
+    frame = serial(suite("majority"), tmp_path)
+    path.write_text("[" * 100_000)
+    with pytest.raises(ValueError, match=r"run\.json is damaged"):
+        read_run(tmp_path)
+    assert_frame_equal(serial(suite("majority"), tmp_path), frame)
 
 
 def test_a_full_disk_loses_only_the_cell_in_flight(tmp_path, monkeypatch):

@@ -7,7 +7,8 @@ import pytest
 
 from pyg_bound.bench import read_suite, run
 from pyg_bound.bench.plan import plan
-from pyg_bound.bench.suite import BUILT_IN, MAX_BYTES
+from pyg_bound.bench.suite import BUILT_IN
+from pyg_bound.bench.toml import MAX_BYTES
 from pyg_bound.defenses import DEFENSES
 from tests.bench.own import HERE, suite
 
@@ -29,6 +30,11 @@ EXAMPLES = sorted((Path(__file__).parents[2] / "benchmarks" / "suites").glob("*.
         (suite("none", "none"), "distinct labels"),
         (suite("none", seeds=[1, 1]), "appears 2 times"),
         (suite("none", seeds=list(range(60_000))), "the limit is"),
+        (suite(*["none"] * 400, boards=[{"flips": flips} for flips in range(400)]), "160,000 cells"),
+        (suite("none", attacks=["pgd"] * 101), "the limit is 100"),
+        (suite("none", matrix=["pgd"] * 101), "at most 100"),
+        (suite("none", settings={"attacks": "a" * 10_000}), "10,000 characters"),
+        (suite("none", boards=[{"eps": "0.02"}]), "not the text '0.02'"),
         (suite(), "has no defenses"),
         (suite("certifed"), "Did you mean 'certified'"),
         (suite({"model": "gcnn"}), "Did you mean 'gcn'"),
@@ -59,13 +65,31 @@ def test_a_windows_file_reads_like_a_clean_one(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"#" * (MAX_BYTES + 1), "too large"), (b"seeds = [", "not valid TOML"), ("a = 1".encode("utf-16"), "UTF-8")],
-    ids=["large", "cut", "utf-16"],
+    [
+        (b"#" * (MAX_BYTES + 1), "too large"),
+        (b"seeds = [", "not valid TOML"),
+        ("a = 1".encode("utf-16"), "UTF-8"),
+        ("\npart = “test”".encode(), r"line 2.*part = \\u201ctest"),
+        (b"split_seed = " + b"9" * 5000, "not valid TOML"),
+        (b"a = " + b"[" * 100_000, "too deeply"),
+        (b"a" + b""" . "b\\"".'c'.d-1.e""" * 4 + b" = 1", "more than 16 parts"),
+    ],
+    ids=["large", "cut", "utf-16", "curly", "digits", "nested", "dotted"],
 )
 def test_an_unreadable_file_is_named(content, message, tmp_path):
     (path := tmp_path / "suite.toml").write_bytes(content)
     with pytest.raises(ValueError, match=f"suite.toml.*{message}"):
         read_suite(path)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [suite(*[{"a": 1}] * 999), suite("none", seeds=[""] * 999), suite("none", matrix=[0] * 99), {"a" * 9999: 1}],
+)
+def test_the_list_of_faults_stays_short(content):
+    with pytest.raises(ValueError) as refusal:
+        read_suite(content)
+    assert len(str(refusal.value)) < 1500
 
 
 def test_a_misspelt_suite_names_the_built_in_one():

@@ -30,7 +30,9 @@ def recomputed(result: SeedResult, name: str, delta: float, candidates: int = 1)
         return BoundRecord(value=min(1.0, value), raw=raw, log10_raw=log10_raw, proved=name in PROVED)
 
     if name == "holdout":
-        bound = holdout_bound(torch.arange(result.num_graphs) - result.not_verified + 1, shared)
+        margins = torch.ones(result.num_graphs, dtype=torch.int8)
+        margins[: result.not_verified] = 0
+        bound = holdout_bound(margins, shared)
         return record(bound.value, bound.raw)
     size, error = int(term("num_graphs", 1)), term("verified_error")
     if name == "self-certified":

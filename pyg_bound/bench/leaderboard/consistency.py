@@ -106,15 +106,25 @@ def board_faults(entries: Sequence[Entry]) -> Iterator[str]:
         first = first_boards.setdefault(board.dataset.casefold(), model)
         if (model.cell.fingerprint, model.cell.split_seed) != (first.cell.fingerprint, first.cell.split_seed):
             yield f"{board}: a dataset has one fingerprint and one split_seed, but those of {first.board} differ"
-        for position, entry in enumerate(members):
+        for entry in members:
             for (key, own), shared in zip(_protocol(entry).items(), _protocol(model).values(), strict=True):
                 if own != shared:
                     yield f"{entry}: its {key} is {own}, but the board's is {shared}"
-            for other in members[:position]:
-                if other.key == entry.key:
-                    yield f"{entry}: two entries have this label"
-                elif _recipe(other) == _recipe(entry):
-                    yield f"{entry}: it is a duplicate of {other.cell.label!r}, with the same settings and weights"
+        yield from _duplicates(members)
+
+
+def _duplicates(members: Sequence[Entry]) -> Iterator[str]:
+    labels: set[str] = set()
+    by_weights: dict[tuple[str, ...], list[Entry]] = {}
+    for entry in members:
+        alike = by_weights.setdefault(tuple(result.weights for result in entry.results), [])
+        if entry.key[1] in labels:
+            yield f"{entry}: two entries have this label"
+        elif other := next((other for other in alike if _recipe(other) == _recipe(entry)), None):
+            yield f"{entry}: it is a duplicate of {other.cell.label!r}, with the same settings and weights"
+        else:
+            alike.append(entry)
+        labels.add(entry.key[1])
 
 
 def change_faults(known: Sequence[Entry], entries: Sequence[Entry]) -> Iterator[str]:
@@ -139,4 +149,4 @@ def ranking_faults(chosen: Iterable[Entry], entries: Sequence[Entry]) -> Iterato
 
 def _recipe(entry: Entry) -> tuple[Any, ...]:
     cell = entry.cell
-    return cell.defense, cell.model, cell.settings, [result.weights for result in entry.results]
+    return cell.defense, cell.model, cell.settings

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from json import JSONDecodeError
 from pathlib import Path
 
 import safetensors
@@ -11,11 +12,15 @@ from pyg_bound.bench.leaderboard.entry import BoardKey, Entry, read_entry, read_
 from pyg_bound.bench.runs import write_atomically
 
 MAX_WEIGHTS_BYTES = 2_000_000
+_REPAIR = "Restore the file, or delete it and submit its run again."
 
 
 @dataclass(frozen=True)
 class Folder:
+    """``repair`` says how to get back a damaged file."""
+
     root: Path
+    repair: str = _REPAIR
 
     def entry_path(self, entry: Entry) -> Path:
         return self.root / "entries" / entry.file_name
@@ -34,9 +39,11 @@ class Folder:
         return self.root / "weights" / f"{sha256}.safetensors"
 
     def weights(self, sha256: str) -> bytes:
-        content = read_limited(path := self.weights_path(sha256), MAX_WEIGHTS_BYTES)
+        if not (path := self.weights_path(sha256)).exists():
+            raise ValueError(f"{path} is missing. {self.repair}")
+        content = read_limited(path, MAX_WEIGHTS_BYTES)
         if hashlib.sha256(content).hexdigest() != sha256:
-            raise ValueError(f"{path} does not have the SHA-256 in its name: the weights were swapped or damaged")
+            raise ValueError(f"{path} does not have the SHA-256 in its name: it was swapped or damaged. {self.repair}")
         # load_weights knows the format by this byte, and takes any other file for a pickle.
         if content[8:9] != b"{":
             raise ValueError(f"{path} is not a safetensors file: its header does not start with a brace")
@@ -68,7 +75,9 @@ def read_entries(paths: Iterable[Path]) -> tuple[dict[Path, Entry], list[str]]:
         try:
             entries[path] = read_entry(path)
         except ValueError as error:
-            faults.append(str(error))
+            faults.append(
+                f"{error}. {_REPAIR}" if isinstance(error.__cause__, JSONDecodeError | UnicodeError) else str(error)
+            )
     return entries, faults
 
 

@@ -10,7 +10,7 @@ from pyg_bound.bench.leaderboard.consistency import board_faults, entry_faults
 from pyg_bound.bench.leaderboard.entry import Entry, SeedResult, described
 from pyg_bound.bench.leaderboard.folder import Folder, read_entries
 from pyg_bound.bench.records import Measurements, Result
-from pyg_bound.bench.runs import read_run, write_atomically
+from pyg_bound.bench.runs import REPAIR, read_run, write_atomically
 from pyg_bound.errors import unknown_name
 
 _REFUSED = "Nothing was submitted"
@@ -41,7 +41,7 @@ def entries_of(results: Sequence[Result]) -> list[Entry]:
 
 def submit(run: Path, root: Path, only: Sequence[str] = (), replace: bool = False) -> dict[Path, str]:
     """Each entry's path, and whether it was ``added``, ``replaced`` or ``unchanged``."""
-    results, folder, source = read_run(run), Folder(root), Folder(run)
+    results, folder, source = read_run(run), Folder(root), Folder(run, REPAIR)
     folder.require_no_links()
     labels = {result.cell.label for result in results}
     if misspelt := [label for label in only if label not in labels]:

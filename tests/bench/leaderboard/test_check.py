@@ -1,5 +1,6 @@
 import hashlib
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -151,3 +152,28 @@ def test_what_cannot_be_ranked_fails_the_check(invented):
 
     edit(invented, "sharp", overflow)
     assert "too extreme" in failure(invented)
+
+
+def test_each_copy_of_an_entry_is_one_fault(invented):
+    for index in range(30):
+        shutil.copy(path_of(invented, "sharp"), invented / "entries" / f"{index}.json")
+    assert failure(invented).count("two entries") == 30
+
+
+@pytest.mark.parametrize("folder", ["entries", "weights"])
+def test_a_cut_file_is_named_and_its_remedy_works(toy, real, folder):
+    path = min((real / folder).iterdir())
+    path.write_bytes((content := path.read_bytes())[:50])
+    assert any(path.name in line and "submit its run again" in line for line in failure(real).splitlines())
+    path.unlink()
+    assert command(real, "submit", toy / "run").exit_code == 0
+    assert path.read_bytes() == content
+
+
+@pytest.mark.parametrize("pattern", ["run.json", "cells/*", "weights/*"])
+def test_a_damaged_run_is_not_submitted(toy, tmp_path, pattern):
+    path = min(shutil.copytree(toy / "run", tmp_path / "run").glob(pattern))
+    path.write_bytes(path.read_bytes()[:50])
+    outcome = command(tmp_path / "board", "submit", tmp_path / "run")
+    assert outcome.exit_code == 2 and path.name in outcome.output and "bench` command again" in outcome.output
+    assert not (tmp_path / "board").exists()
