@@ -63,11 +63,13 @@ def test_weights_from_elsewhere_claim_holdout_only_when_told(certify, model):
         ("--weights mine.py", "mine.py is neither"),
         ("--weights whole.pt", "whole.pt is neither"),
         ("--weights other.pt --model gin", "other.pt does not fit"),
+        ("--weights nan.pt --model mine:make", "nan.pt has NaN"),
     ],
 )
 def test_bad_input_gets_one_clear_error(certify, line, message):
     torch.save(GraphClassifier(3, 2), "whole.pt")
     torch.save(GraphClassifier(3, 2).state_dict(), "other.pt")
+    torch.save({key: value * torch.nan for key, value in GraphClassifier(3, 2).state_dict().items()}, "nan.pt")
     result = certify(line)
     assert (result.exit_code, result.stdout) == (2, "")
     assert message in result.stderr

@@ -57,7 +57,10 @@ class Job:
         return self._saved(self._model(name, seed=seed, progress=True))
 
     def load(self, name: str | None, weights: Path) -> nn.Module:
-        return self._saved(load_weights(self._model(name, train=False), weights))
+        model = load_weights(self._model(name, train=False), weights)
+        if broken := [key for key, value in model.named_parameters() if value.isnan().any()]:
+            raise ValueError(f"{weights} has NaN in {broken[0]}: it is damaged, or its training diverged")
+        return self._saved(model)
 
     def _report(self, hook: BoundHook, dataset: Dataset, label: str) -> Report:
         with tqdm(total=len(dataset), desc=f"certifying {label} graphs", unit="graph") as bar:

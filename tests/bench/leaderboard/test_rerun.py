@@ -11,6 +11,7 @@ from pyg_bound.bench.cells import evaluate_cell
 from pyg_bound.bench.leaderboard.entry import read_entry
 from pyg_bound.bench.leaderboard.folder import Folder
 from pyg_bound.bench.leaderboard.rerun import better_claims
+from pyg_bound.bench.runs import Store, read_run
 from pyg_bound.datasets import load_dataset
 from tests.bench.leaderboard.helpers import command, edit, holdout, path_of
 
@@ -148,7 +149,9 @@ def test_submit_overwrites_only_when_told(real, toy):
 def test_submit_refuses_an_unfinished_run(toy, tmp_path, failed, cause):
     run = shutil.copytree(toy / "run", tmp_path / "run")
     path = run / "cells" / f"{json.loads((run / 'run.json').read_text())['cells'][-1]}.json"
-    path.write_text(json.dumps({**json.loads(path.read_text()), "status": "failed", "error": "out of memory"}))
+    Store(run).save_result(
+        path.stem, read_run(run)[-1].model_copy(update={"status": "failed", "error": "out of memory"})
+    )
     if not failed:
         path.unlink()
     outcome = command(tmp_path / "board", "submit", run)
