@@ -1,4 +1,5 @@
 import json
+import subprocess
 import sys
 
 import pytest
@@ -62,11 +63,37 @@ def test_weights_from_elsewhere_claim_holdout_only_when_told(certify, model):
         ("--weights mine.py", "mine.py is neither"),
         ("--weights whole.pt", "whole.pt is neither"),
         ("--weights other.pt --model gin", "other.pt does not fit"),
+        ("--weights nan.pt --model mine:make", "nan.pt has NaN"),
     ],
 )
 def test_bad_input_gets_one_clear_error(certify, line, message):
     torch.save(GraphClassifier(3, 2), "whole.pt")
     torch.save(GraphClassifier(3, 2).state_dict(), "other.pt")
+    torch.save({key: value * torch.nan for key, value in GraphClassifier(3, 2).state_dict().items()}, "nan.pt")
     result = certify(line)
     assert (result.exit_code, result.stdout) == (2, "")
     assert message in result.stderr
+
+
+HELP = """
+import runpy, sys, typer
+from pyg_bound.cli import app
+
+def show(command, *words):
+    sys.argv[1:] = [*words, "--help"]
+    try:
+        runpy.run_module("pyg_bound", run_name="__main__")
+    except SystemExit as stop:
+        assert not stop.code
+    for name, child in getattr(command, "commands", {}).items():
+        show(child, *words, name)
+
+show(typer.main.get_command(app))
+print("loaded:", {"torch", "pandas", "numpy"} & set(sys.modules))
+"""
+
+
+def test_no_help_page_imports_torch():
+    output = subprocess.check_output([sys.executable, "-c", HELP], text=True)
+    assert output.endswith("loaded: set()\n")
+    assert all(f"{name} [OPTIONS]" in output for name in ("certify", "bench", "submit", "check", "build"))
