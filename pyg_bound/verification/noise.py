@@ -79,7 +79,7 @@ class Ball:
         if self.left is None and not rest:
             return _root(first_gate.square() @ first_right.square(), len(first_right))
         left = torch.diag(steps[0][0].new_ones(steps[0][0].size(1))) if self.left is None else self.left
-        if not first_gate.requires_grad and bool((live := first_gate.any(0)).any()):
+        if not torch.is_grad_enabled() and bool((live := first_gate.any(0)).any()):
             # Many channels of a trained ReLU layer never fire.
             left, first_gate, first_right = left[:, live], first_gate[:, live], first_right[live]
         if left.size(0) > left.size(1) and bool(left.isfinite().all()):
