@@ -102,7 +102,8 @@ class Case:
 def cpu_seconds(job: Callable[[], Any], enough: float = 0.5) -> float:
     """The median over as many runs as fill ``enough`` seconds."""
     times: list[float] = []
-    while sum(times) < enough:
+    # A short job's first run mostly pays for fresh memory.
+    while sum(times) < enough or (len(times) < 2 and sum(times) < 4 * enough):
         start = time.process_time()
         job()
         times.append(time.process_time() - start)
@@ -129,6 +130,9 @@ def cell(case: Case, feature: str, interface: str) -> str:
     job, model, batches = job_of(case, feature, interface)
     spent = cpu_seconds(job)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    if case.dataset == "generated" and case.graphs > case.batch:
+        # One pass over a huge batch waits on memory, which would flatter the ratio.
+        return described(spent, forward_pass(model, [molecules(case.batch)]) * case.graphs / case.batch, peak)
     return described(spent, forward_pass(model, batches), peak)
 
 

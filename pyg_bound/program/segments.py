@@ -5,9 +5,6 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-#: A CPU's chunks are sized for its cache. A GPU waits on launches unless they are this much larger.
-_GPU_CHUNKS = 16
-
 
 def offsets(counts: Tensor) -> Tensor:
     """Segment boundaries ``[0, c0, c0 + c1, …]``."""
@@ -59,12 +56,23 @@ def distinct_rows(values: Tensor) -> tuple[Tensor, Tensor]:
     keys = values.detach() @ (1 + torch.arange(values.size(1), device=values.device).to(values)).sin()
     keys, position = keys.unique(return_inverse=True)
     distinct = take(values, everyone.new_zeros(len(keys)).scatter_(0, position, everyone))
-    return (distinct, position) if torch.equal(take(distinct, position), values) else (values, everyone)
+    # Rows that differ in their last bits can share a key.
+    strays = (take(distinct, position) != values).any(1).nonzero()[:, 0]
+    if not len(strays):
+        return distinct, position
+    return torch.cat([distinct, take(values, strays)]), position.index_copy(
+        0, strays, len(keys) + everyone[: len(strays)]
+    )
+
+
+def chunk_scale(like: Tensor) -> int:
+    """A CPU's chunks are sized for its cache. A GPU waits on launches unless they are this much larger."""
+    return 16 if like.is_cuda else 1
 
 
 def chunks(costs: Tensor, limit: float) -> Iterator[slice]:
     """Consecutive runs of items that cost about ``limit`` together, each at least one item long."""
-    limit *= _GPU_CHUNKS if costs.is_cuda else 1
+    limit *= chunk_scale(costs)
     before = costs.cumsum(0) - costs
     start = 0
     for length in torch.unique_consecutive(before // limit, return_counts=True)[1].tolist():

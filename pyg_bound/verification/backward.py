@@ -13,8 +13,8 @@ from pyg_bound.program.program import rival_directions
 from pyg_bound.program.segments import expand, offsets, segment_sum, take
 from pyg_bound.program.wiring import row_owner
 from pyg_bound.verification.enclosure import Enclosure
+from pyg_bound.verification.gated_norms import norm
 from pyg_bound.verification.linearise import Link
-from pyg_bound.verification.noise import norm
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from pyg_bound.program.segments import segment_sum, take
 from pyg_bound.program.wiring import row_owner
 from pyg_bound.verification.backward import Rows, rival_leads
 from pyg_bound.verification.enclosure import Enclosure
-from pyg_bound.verification.noise import norm
+from pyg_bound.verification.gated_norms import norm
 from pyg_bound.verification.substitution import Cones, find_cones
 
 #: Cones are kept in memory, so they get a fraction of the allowance for streamed ones, and a cap per graph.

@@ -12,23 +12,10 @@ import torch
 from torch import Tensor
 
 from pyg_bound.program.pattern import Pattern
-from pyg_bound.program.segments import distinct_rows, take
+from pyg_bound.verification.gated_norms import gated_norms, norm
 
-#: Numbers in one block of per-node matrices.
-_BLOCK = 2**17
-#: With fewer rows a block waits on memory for the table that it is multiplied by.
-_LEAST_ROWS = 128
 _MAX_GATES = 3
 _MAX_TERMS = 8
-
-
-def norm(values: Tensor, dim: int) -> Tensor:
-    return _root(values.square().sum(dim), values.size(dim))
-
-
-def _root(sum_of_squares: Tensor, terms: int) -> Tensor:
-    """Rounded up where squares underflow, which also keeps the gradient finite."""
-    return (sum_of_squares + torch.finfo(sum_of_squares.dtype).tiny * terms).sqrt()
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,39 +49,9 @@ class Ball:
 
     @cached_property
     def radius(self) -> Tensor:
-        if self.left is None or not self.steps or self.steps[0][1] is None:
-            return self.size[:, None] * self._norms(self.steps)
-        # In labelled graphs most nodes share their gates with others, and this is the dearest step.
-        gates, rights = zip(*self.steps, strict=True)
-        distinct, position = distinct_rows(torch.cat(gates, 1))
-        steps = zip(distinct.split([gate.size(1) for gate in gates], 1), rights, strict=True)
-        return self.size[:, None] * take(self._norms(tuple(steps)), position)
-
-    def _norms(self, steps: tuple[tuple[Tensor, Tensor | None], ...]) -> Tensor:
-        if not steps:
-            return self.size.new_ones(self.width) if self.left is None else norm(self.left, 0)
-        (first_gate, first_right), *rest = steps
-        if steps[-1][1] is None or first_right is None:
-            return self._norms(steps[:-1]) * steps[-1][0].abs()
-        if self.left is None and not rest:
-            return _root(first_gate.square() @ first_right.square(), len(first_right))
-        left = torch.diag(steps[0][0].new_ones(steps[0][0].size(1))) if self.left is None else self.left
-        if not torch.is_grad_enabled() and bool((live := first_gate.any(0)).any()):
-            # Many channels of a trained ReLU layer never fire.
-            left, first_gate, first_right = left[:, live], first_gate[:, live], first_right[live]
-        if left.size(0) > left.size(1) and bool(left.isfinite().all()):
-            # Only the span of the columns matters, and it has no more dimensions than there are columns.
-            left = torch.linalg.qr(left.detach()).Q.T @ left
-        table = (left.T[:, :, None] * first_right[:, None]).flatten(1)
-        blocks = []
-        rows = max(_BLOCK // table.size(1), min(_LEAST_ROWS, len(table)))
-        for start in range(0, len(first_gate), rows):
-            block = (first_gate[start : start + rows] @ table).unflatten(1, (len(left), -1))
-            for gate, right in rest:
-                block = block * gate[start : start + rows, None]
-                block = block if right is None else block @ right
-            blocks.append(norm(block, 1))
-        return torch.cat(blocks) if blocks else first_gate.new_zeros(0, self.width)
+        if self.steps:
+            return self.size[:, None] * gated_norms(self.left, self.steps)
+        return self.size[:, None] * (self.size.new_ones(self.width) if self.left is None else norm(self.left, 0))
 
 
 @dataclass(frozen=True, eq=False)

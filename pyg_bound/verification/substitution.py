@@ -12,7 +12,7 @@ from pyg_bound.program.segments import chunks, offsets, segment_sum, take
 from pyg_bound.program.wiring import row_owner
 from pyg_bound.verification.backward import Rows, Substituted, substitute
 from pyg_bound.verification.enclosure import Enclosure
-from pyg_bound.verification.noise import norm
+from pyg_bound.verification.gated_norms import norm
 
 #: Units of one row that travel together and share the index work.
 _GROUP = 2

@@ -11,7 +11,8 @@ from pyg_bound import BoundHook, InvalidGraphError, Threat
 from pyg_bound.attacks import attack
 from pyg_bound.lowering import replica
 from pyg_bound.program.dots import Dots
-from pyg_bound.verification import features, noise, tuning
+from pyg_bound.program.segments import distinct_rows
+from pyg_bound.verification import features, gated_norms, tuning
 from pyg_bound.verification.any_adjacency import boxes
 from pyg_bound.verification.coupling import TunableBound
 from pyg_bound.verification.features import quick_bounds, rival_bounds
@@ -137,7 +138,7 @@ def test_rivals_in_groups_get_the_bounds_of_all_at_once(name, numbers, monkeypat
 @pytest.mark.parametrize("gates", ["dense", "dead channels", "repeated rows", "all dead"])
 @pytest.mark.parametrize("steps", ["", "m", "g", "gm", "mg", "mgm", "mggmm", "gmgm", "mgmg", "mgmgm", "mgmgmgm"])
 def test_a_balls_radii_are_the_column_norms_of_each_nodes_matrix(steps, gates, monkeypatch):
-    monkeypatch.setattr(noise, "_BLOCK", 1)
+    monkeypatch.setattr(gated_norms, "_BLOCK", 1)
     draw, nodes, inputs = drawing(), 11, 9 if len(steps) % 2 else 2
     size = draw(nodes).abs()
     ball, matrices = Ball(size, None, inputs), torch.eye(inputs, dtype=torch.float64).repeat(nodes, 1, 1)
@@ -187,3 +188,9 @@ def test_the_size_limit_is_for_one_graph_and_leaves_the_sample_as_it_was(blackbo
     with pytest.raises(InvalidGraphError, match="more than 100 nodes and edges"):
         BoundHook(model, threat, example=path(35), blackbox=blackbox)
     assert hook.compute().num_graphs == 3
+
+
+def test_rows_that_share_a_key_stay_apart_and_the_others_are_still_merged():
+    values = torch.tensor([[1e20, 1.0], [1e20, 2.0], [3.0, 4.0], [3.0, 4.0]], dtype=torch.float64)
+    distinct, position = distinct_rows(values)
+    assert torch.equal(distinct[position], values) and len(distinct) == 3
