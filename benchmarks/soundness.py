@@ -16,6 +16,7 @@ from joblib import Parallel, delayed
 from torch import Tensor, nn
 from torch_geometric.data import Batch, Data
 from torch_geometric.utils import subgraph
+from tqdm import tqdm
 
 from benchmarks.common import print_table
 from pyg_bound import BoundHook, Effort, Threat
@@ -99,7 +100,8 @@ def main() -> None:
     given = options.parse_args()
     seeds = range(given.first, given.first + given.rounds)
     table: dict[str, Counter] = defaultdict(Counter)
-    for counts in Parallel(given.workers, verbose=1)(delayed(run_round)(seed, given.device) for seed in seeds):
+    rounds = Parallel(given.workers, return_as="generator")(delayed(run_round)(seed, given.device) for seed in seeds)
+    for counts in tqdm(rounds, total=len(seeds), unit="round", mininterval=10):
         for (kind, name), count in counts.items():
             table[kind][name] += count
             table["total"][name] += count

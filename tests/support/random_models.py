@@ -9,13 +9,26 @@ from torch import nn
 
 from tests.support.zoo import AffineConv, TutorialConv, gin, mlp
 
+
+class MedianConv(nn.Module):
+    """With self-loops, since PyG's median fails where the last node has no edge."""
+
+    def __init__(self, before, after):
+        super().__init__()
+        self.lin, self.median = nn.Linear(before, after), gnn.SimpleConv(gnn.MedianAggregation(), "self_loop")
+
+    def forward(self, x, edge_index):
+        return self.median(self.lin(x), edge_index)
+
+
 LAYERS = [
     gnn.GCNConv,
     partial(gnn.GCNConv, add_self_loops=False),
     partial(gnn.GCNConv, improved=True, bias=False),
     partial(gnn.GCNConv, normalize=False),
     *(partial(gnn.SAGEConv, aggr=aggr) for aggr in ("mean", "max", "min", ["sum", "max"])),
-    *(partial(gnn.GraphConv, aggr=aggr) for aggr in ("add", "mean", "median")),
+    *(partial(gnn.GraphConv, aggr=aggr) for aggr in ("add", "mean")),
+    MedianConv,
     partial(gin, train_eps=True),
     partial(gnn.SGConv, K=2),
     partial(gnn.TAGConv, K=2),
