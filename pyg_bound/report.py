@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from pyg_bound.bounds import Bound, margin_error
+from pyg_bound.rounding import rounded_up
 from pyg_bound.summary import summarise
 from pyg_bound.threat import Threat
 
@@ -105,7 +106,7 @@ class Report:
 
         ax = ax or plt.subplots(figsize=(6.4, 2.8), layout="constrained")[1]
         values = {"clean": self.clean_error, "attacked": self.attacked_error, "verified": self.verified_error}
-        values[f"bound ({self.certificate or 'none'})"] = self.bound
+        values[f"bound ({self.certificate or 'none'})"] = rounded_up(self.bound)
         bars = ax.barh(list(values), list(values.values()), color=["0.6", "tab:red", "tab:blue", "navy"])
         ax.bar_label(bars, fmt="%.3f", padding=3)
         ax.axvline(self.majority_error, color="black", linestyle="--", linewidth=1, label="majority class")

@@ -1,11 +1,11 @@
 """A report in words."""
 
-import math
 import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from pyg_bound.bounds import Bound
+from pyg_bound.rounding import rounded_up
 
 if TYPE_CHECKING:
     from pyg_bound.report import Report
@@ -13,16 +13,11 @@ if TYPE_CHECKING:
 _WIDTH = 100
 
 
-def _up(value: float, digits: int = 3) -> float:
-    """An upper bound is rounded up, so that the printed figure still holds."""
-    return math.ceil(round(value * 10**digits, 9)) / 10**digits
-
-
 def bound_row(name: str, bound: Bound) -> str:
     status = "proved" if bound.proved else "not a proof"
     if bound.value >= 1:
         status += f", vacuous (raw {bound.raw:.3g})"
-    return f"  {name + ' bound':<22}{_up(bound.value):.3f}  {status}"
+    return f"  {name + ' bound':<22}{rounded_up(bound.value):.3f}  {status}"
 
 
 def summarise(report: "Report") -> str:
@@ -61,7 +56,7 @@ def _guarantee(report: "Report") -> str:
     attacked = f" under {report.threat}" if report.threat.eps or report.threat.flips else ""
     return (
         f"With probability at least {100 * (1 - report.delta):.10g}%, the model is wrong{attacked} on at most "
-        f"{_up(report.bound):.1%} of unseen graphs from the same distribution. That is {relation} {majority}."
+        f"{rounded_up(report.bound):.1%} of unseen graphs from the same distribution. That is {relation} {majority}."
     )
 
 

@@ -16,6 +16,7 @@ from torch_geometric.loader import DataLoader
 from pyg_bound import BoundHook, Threat
 from pyg_bound.attacks import attack
 from pyg_bound.defenses import Defense, defend
+from pyg_bound.intake import read_graphs
 from tests.support.graphs import build, labelled_by, margin, pgd, random_graph, rewirings
 from tests.support.zoo import Net, W
 from tests.test_hook import MARGINS, report_of, sample
@@ -219,3 +220,9 @@ def test_two_sequential_models_trained_with_one_seed_keep_their_own_forward():
     assert torch.equal(margin(short, batch), before) and margin(long, batch).isfinite().all()
     x = long[3](long[0](batch.x, batch.edge_index).tanh().tanh(), batch.batch)
     assert torch.allclose(long[4](x), long(batch.x, batch.edge_index, batch.batch))
+
+
+def test_training_that_ends_in_nan_weights_is_refused():
+    weight, graphs = torch.zeros(1, requires_grad=True), read_graphs(random_graph(3, 0), Threat())
+    with pytest.raises(FloatingPointError, match="NaN or infinite weights"):
+        Defense(epochs=1).descend([weight], lambda *_: weight.sqrt().sum(), graphs, progress=False)

@@ -90,6 +90,8 @@ def resolve_attacks(attacks: "str | Attack | Iterable[str | Attack]") -> list[At
         if not isinstance(attack, str | Attack):
             raise TypeError(f"an attack is a name or a pyg_bound.attacks.Attack, not {attack!r}")
         if isinstance(attack, str) and attack not in ATTACKS:
+            if ":" in attack and (kind := attack.partition(":")[0]) in ATTACKS:
+                raise ValueError(f"only a suite can name {attack!r}; here, pass an object of {ATTACKS[kind].__name__}")
             raise unknown_name("attack", attack, ATTACKS)
     return [ATTACKS[attack]() if isinstance(attack, str) else attack for attack in chosen]
 

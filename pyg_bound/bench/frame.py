@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from pyg_bound.bench.records import Result
+from pyg_bound.rounding import rounded_up
 
 ERRORS = ["majority_error", "clean_error", "attacked_error", "verified_error"]
 BOUNDS = ["holdout", "self-certified", "spectral", "paper", "isotropic"]
@@ -35,7 +36,11 @@ def summary(frame: pd.DataFrame) -> str:
     """Each board's means over the seeds that finished."""
     boards = []
     for (dataset, threat), board in frame[frame["status"] == "ok"].groupby(["dataset", "threat"], sort=False):
-        means = board.groupby("label", sort=False)[[*ERRORS[1:], "holdout"]].mean().rename_axis(None)
-        table = means.sort_values("holdout", kind="stable").to_string(float_format="{:.3f}".format)
+        matrix = [name for name in board if name.startswith("attack:") and board[name].notna().any()]
+        means = board.groupby("label", sort=False)[[*ERRORS[1:], "holdout", *matrix]].mean().rename_axis(None)
+        means = means.sort_values("holdout", kind="stable")
+        table = means.assign(holdout=means["holdout"].map(rounded_up)).to_string(
+            float_format="{:.3f}".format, na_rep=""
+        )
         boards.append(f"{dataset}, {threat}\n{table}")
     return "\n\n".join(boards)

@@ -86,6 +86,8 @@ class Defense:
                 optimiser.step()
                 total += float(value.detach())
             epochs.set_postfix(loss=f"{total / count:.3f}", refresh=False)
+        if not all(bool(parameter.isfinite().all()) for parameter in trained):
+            raise FloatingPointError(f"the last step of {self.name} left NaN or infinite weights; train in float32")
 
 
 DEFENSES: dict[str, type[Defense]] = {Defense.name: Defense}

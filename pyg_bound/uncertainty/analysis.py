@@ -1,6 +1,6 @@
 """The questions that one graph with its priors can answer."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -18,7 +18,7 @@ from pyg_bound.uncertainty.series import require_convergence, spectral_radius, s
 RULES = ("width", "confidence")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Uncertainty:
     """What ``LinUProp.analyse`` returns. Each part is computed when first asked for.
 
@@ -31,11 +31,15 @@ class Uncertainty:
     prior_widths: Tensor
     alpha: Tensor | None
     unlabelled: Tensor
-    _edges: Edges = field(repr=False)
-    _coupling: Tensor = field(repr=False)
-    _num_layers: int | None = field(repr=False)
-    _tol: float = field(repr=False)
-    _max_steps: int = field(repr=False)
+    _edges: Edges
+    _coupling: Tensor
+    _num_layers: int | None
+    _tol: float
+    _max_steps: int
+
+    def __repr__(self) -> str:
+        nodes, classes = self.prior_widths.shape
+        return f"Uncertainty(nodes={nodes}, classes={classes}, unlabelled={int(self.unlabelled.sum())})"
 
     @property
     def widths(self) -> Tensor:

@@ -16,6 +16,10 @@ def node_mask(nodes: Tensor, like: Tensor, name: str) -> Tensor:
         return nodes.clone()
     if nodes.numel() and (nodes.dtype not in (torch.int32, torch.int64) or nodes.dim() > 1):
         raise InvalidGraphError(f"{name} must be {count} booleans or node indices, not {describe(nodes)}")
+    if count > 2 and nodes.shape == (count,) and bool(((nodes == 0) | (nodes == 1)).all()):
+        raise InvalidGraphError(
+            f"{name} has a 0 or 1 for each node, which would be read as indices; pass {name}.bool()"
+        )
     if bool(((nodes < -count) | (nodes >= count)).any()):
         raise InvalidGraphError(f"{name} names a node outside the graph's {count}")
     return like.new_zeros(count, dtype=torch.bool).index_fill_(0, nodes.long(), True)

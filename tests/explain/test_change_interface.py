@@ -11,6 +11,7 @@ from torch_geometric.data import Batch, Data
 
 from benchmarks.explain_change import OURS, study
 from pyg_bound import BoundHook, InvalidGraphError, Threat
+from pyg_bound.attacks import Greedy
 from pyg_bound.explain import explain_change
 from pyg_bound.explain.change import estimates, selection
 from tests.support.graphs import build, labelled_by, random_graph, undirected
@@ -138,3 +139,16 @@ def test_no_method_of_the_study_beats_exhaustive_search():
     totals = {name: kls.sum(2) for name, kls in found.items() if "goal" not in name}
     assert all((total >= totals["exhaustive"] - 1e-12).all() for total in totals.values())
     assert (totals[OURS][:, 2] <= totals[OURS][:, 1] + 1e-12).all()
+
+
+def test_an_attack_may_stand_on_either_side():
+    model, graph = build("gcn"), random_graph(7, 4)
+    one, three = (
+        BoundHook(model, Threat(flips=n), attacks=[Greedy(stop_early=False)], effort="fast")(
+            labelled_by(model, [graph])[0]
+        )
+        for n in (1, 3)
+    )
+    forward, backward = explain_change(model, graph, three), explain_change(model, three, graph)
+    assert forward.edges.size(1) == 3 and torch.allclose(backward.contributions, -forward.contributions)
+    assert torch.allclose(explain_change(model, one, three).logits_before, explain_change(model, one).logits_after)

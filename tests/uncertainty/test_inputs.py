@@ -130,3 +130,8 @@ def test_bad_input_is_refused_by_its_cause(settings, arguments, cause):
 def test_bad_questions_are_refused(method, arguments, cause):
     with pytest.raises(ValueError, match=cause):
         getattr(case("shared", 0).analyse(), method)(*arguments)
+
+
+def test_a_mask_of_zeros_and_ones_is_not_read_as_indices():
+    with pytest.raises(ValueError, match=r"mask.bool\(\)"):
+        LinUProp()(torch.tensor([0, 1, 1]), torch.tensor([[0, 1], [1, 0]]), torch.tensor([0, 0, 1]))

@@ -37,7 +37,8 @@ class Learned(Attack):
 
     def __post_init__(self) -> None:
         if not isinstance(self.policy, Policy):
-            raise ValueError(_NEEDS_POLICY)
+            given = f"Learned takes a Policy, not {self.policy!r}; a saved one is Policy.load(path)"
+            raise ValueError(_NEEDS_POLICY if self.policy is None else given)
         require_count("samples", self.samples, 0)
 
     def perturb(self, task: Task) -> Graphs:

@@ -1,10 +1,10 @@
 """How figures and submitted names are written."""
 
-import math
 import re
 from typing import NamedTuple
 
 from pyg_bound.bench.leaderboard.ranking import Figure
+from pyg_bound.rounding import rounded_up
 
 
 class Column(NamedTuple):
@@ -42,8 +42,7 @@ def mean_text(figure: Figure | None, key: str) -> str:
         return ABSENT
     if key.startswith("log10"):
         return f"{figure.mean:.2f}"
-    # A certificate that was rounded down would claim more than was proved.
-    return percent(math.ceil(1000 * figure.mean) / 1000 if key in _CERTIFICATES else figure.mean)
+    return percent(rounded_up(figure.mean) if key in _CERTIFICATES else figure.mean)
 
 
 def spread_text(figure: Figure | None, key: str) -> str:

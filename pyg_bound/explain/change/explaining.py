@@ -14,7 +14,7 @@ from pyg_bound.errors import InvalidGraphError, unknown_name
 from pyg_bound.explain.change.estimates import MAX_ORDERED, has_gradients, integrated_gradients, ordered_contributions
 from pyg_bound.explain.change.explanation import ChangeExplanation
 from pyg_bound.explain.change.paths import has_paths, path_contributions
-from pyg_bound.explain.change.predictor import Predictor, marked, replica_of
+from pyg_bound.explain.change.predictor import NotOfNodesError, Predictor, marked, replica_of
 from pyg_bound.explain.change.reading import attribute_names, read_versions, shared_with
 from pyg_bound.explain.change.selection import Selector, require_settings
 from pyg_bound.explain.change.versions import Change
@@ -66,7 +66,10 @@ def explain_change(
         if node is not None:
             lacking = (first.sizes.minimum(second.sizes) <= node) | (node < 0)
             refuse_graphs(lacking, f"lacks node {node} before or after; give a new node to both, without edges before")
-            replica.logits(marked(first.select(first.indices[:1]), node))  # The clearest error for a graph classifier.
+            try:
+                replica.logits(marked(first.select(first.indices[:1]), node))
+            except NotOfNodesError:
+                raise ValueError("node= needs a model that returns one tensor with a row for each node") from None
         predictor = Predictor.of(replica, first, node is not None)
         first, second = marked(first, node), marked(second, node)
         logits = torch.stack([replica.logits(first), replica.logits(second)], 1)

@@ -28,6 +28,10 @@ _TARGET = "pyg_bound_target"
 _BATCH_ENTRIES = 2**21
 
 
+class NotOfNodesError(Exception):
+    """Of its own kind, so that it is not taken for a failure of the model."""
+
+
 class _Pooled(nn.Module):
     """A node classifier as a graph classifier: the marked node's logits or, for the lowering, the sum of all."""
 
@@ -40,7 +44,7 @@ class _Pooled(nn.Module):
         with Float64() as mode:
             output = self.model(*args, **kwargs)
         if _TARGET in data and not (isinstance(output, Tensor) and output.shape[:1] == data.batch.shape):
-            raise ValueError("node= needs a model that returns one tensor with a row for each node")
+            raise NotOfNodesError
         logits = mode.logits(output, binary=output.dim() == 1 or output.size(1) == 1)
         logits = logits.unsqueeze(1) if logits.dim() == 1 else logits
         return logits[data[_TARGET]] if _TARGET in data else global_add_pool(logits, data.batch)

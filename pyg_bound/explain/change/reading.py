@@ -17,14 +17,18 @@ _LEVELS = ("node_attrs", "edge_attrs", "graph_attrs")
 
 
 def read_versions(before: Data, after: Data | None, device: torch.device | None) -> tuple[Graphs, Graphs]:
-    """Takes the attack that the transform attached to ``after``, if that is all that sets it apart from ``before``."""
+    """Where only the attacks that the transform attached set the two apart, each stands for its attack."""
     first = _read(before, device)
     second = first if after is None else _read(after, first.device)
-    carrier = before if after is None else after
-    if "adv_edge_index" in carrier and _same(first.edge_index, second.edge_index) and _same(first.x, second.x):
-        second = _read(_attacked(carrier), first.device)
-    elif after is None:
+    if after is None and "adv_edge_index" not in before:
         raise ValueError("pass the changed graph as `after`, or a graph with adv_edge_index as BoundHook returns it")
+    if after is None:
+        second = _read(_attacked(before), first.device)
+    elif _same(first.edge_index, second.edge_index) and _same(first.x, second.x):
+        first, second = (
+            _read(_attacked(data), first.device) if "adv_edge_index" in data else graphs
+            for data, graphs in ((before, first), (after, second))
+        )
     if len(first) != len(second):
         raise InvalidGraphError(f"before holds {len(first)} graph(s), but after holds {len(second)}")
     if _form(first.x) != _form(second.x):

@@ -9,6 +9,8 @@ from pyg_bound.explain.ranking.arguments import MASKS, require_counts, require_i
 from pyg_bound.explain.ranking.items import edge_items, edge_layout, per_edge
 from pyg_bound.explain.ranking.top import TopK
 from pyg_bound.intake import read_graphs
+from pyg_bound.lowering import Replica
+from pyg_bound.lowering.calling import parameters_of
 from pyg_bound.program.graphs import Graphs
 from pyg_bound.program.segments import segment_sum
 from pyg_bound.threat import Threat
@@ -34,7 +36,9 @@ def mask_scores(graphs: Graphs, over: str) -> tuple[Tensor, Graphs]:
     return segment_sum(scores, item, len(ends) + 1)[:-1], edge_layout(graphs, ends, scores.dtype)
 
 
-def to_explanation(data: Data, graphs: Graphs, over: str, scores: Tensor, point: Tensor | None = None) -> Explanation:
+def to_explanation(
+    data: Data, replica: Replica, graphs: Graphs, over: str, scores: Tensor, point: Tensor | None = None
+) -> Explanation:
     """The graph of ``data``, moved to ``point`` if given, with the scores as its mask and its edges in their order."""
     device = next((value.device for _, value in data.items() if isinstance(value, Tensor)), graphs.device)
     edge_index = graphs.edge_index if data.edge_index is None else data.edge_index.view(2, -1)
@@ -49,9 +53,12 @@ def to_explanation(data: Data, graphs: Graphs, over: str, scores: Tensor, point:
         if point is not None:
             own["x"] = point.to(data.x.dtype).view(data.x.shape)
     given = {key: value for key, value in data.items() if key not in (*MASKS.values(), "prediction")}
-    return Explanation(
+    result = Explanation(
         **{**given, "num_nodes": graphs.num_nodes, **{key: value.to(device) for key, value in own.items()}}
     )
+    # PyG's metrics, such as fidelity, pass the model these besides x and edge_index.
+    result._model_args = [each.name for each in parameters_of(replica.module)[2:] if each.name in result]
+    return result
 
 
 def precision_at_k(before: Explanation, after: Explanation, k: int, over: str | None = None) -> Tensor:
@@ -60,6 +67,8 @@ def precision_at_k(before: Explanation, after: Explanation, k: int, over: str | 
     A tie in ``after`` counts as lost. A graph with at most ``k`` items gets NaN.
     """
     require_counts(1, k=k)
+    if not (isinstance(before, Data) and isinstance(after, Data)):
+        raise TypeError("precision_at_k takes two Explanation objects, which hold the graph as well as its mask")
     over, first = items_named(before, over), read_graphs(before, Threat())
     second = read_graphs(after, Threat(), first.device)
     if not torch.equal(first.ptr, second.ptr) or (over == "edges" and not first.edge_keys.equal(second.edge_keys)):

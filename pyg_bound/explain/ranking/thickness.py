@@ -69,7 +69,7 @@ def saliency(
         subject, graphs = _read(model, data, over, forward_kwargs)
         found = [(part.y, scores) for part, _, scores in _explained(subject, graphs, over)]
         predicted, scores = map(torch.cat, zip(*found, strict=True))
-        return to_explanation(data, graphs.with_y(predicted), over, scores)
+        return to_explanation(data, subject.replica, graphs.with_y(predicted), over, scores)
 
 
 def ranking_thickness(
@@ -118,5 +118,8 @@ def ranking_thickness(
         predicted, scores, attacked, worst = map(torch.cat, zip(*tensors, strict=True))
         clean, *found = (Stability(*table) for table in torch.cat(figures, 2))
         graphs = graphs.with_y(predicted)
-        masks = to_explanation(data, graphs, over, scores), to_explanation(data, graphs, over, attacked, worst)
+        masks = (
+            to_explanation(data, subject.replica, graphs, over, scores),
+            to_explanation(data, subject.replica, graphs, over, attacked, worst),
+        )
     return RankingThickness(k, float(eps), over, clean, dict(zip(chosen, found, strict=True)), *masks)
