@@ -36,7 +36,7 @@ def summary(frame: pd.DataFrame) -> str:
     """Each board's means over the seeds that finished."""
     boards = []
     for (dataset, threat), board in frame[frame["status"] == "ok"].groupby(["dataset", "threat"], sort=False):
-        matrix = [name for name in board if name.startswith("attack:") and board[name].notna().any()]
+        matrix = [name for name in map(str, board) if name.startswith("attack:") and board[name].notna().any()]
         means = board.groupby("label", sort=False)[[*ERRORS[1:], "holdout", *matrix]].mean().rename_axis(None)
         means = means.sort_values("holdout", kind="stable")
         table = means.assign(holdout=means["holdout"].map(rounded_up)).to_string(

@@ -69,6 +69,7 @@ def _in_blocks(left: Tensor, steps: Steps) -> Tensor:
 def _products(table: Tensor, steps: Steps) -> Tensor:
     """Each row's matrix. ``table`` holds the first step's outer products."""
     *earlier, (gate, right) = steps
+    assert right is not None
     if not earlier:
         return (gate @ table.flatten(1)).unflatten(1, table.shape[1:])
     if torch.is_grad_enabled():
