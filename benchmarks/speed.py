@@ -159,7 +159,9 @@ def tables(base: Case) -> Iterator[tuple[str, dict[str, Case], list[str], list[s
     models = {f"width {width}": replace(base, width=width) for width in (16, 64, 256)}
     models |= {f"depth {depth}": replace(base, depth=depth) for depth in (4, 6)}
     models |= {layer: replace(base, layer=layer) for layer in ("gin", "sage", "gat")}
-    sizes = {f"batch {size}": replace(base, batch=size, graphs=max(64, size)) for size in (1, 16, 1024)}
+    sizes = {
+        f"batch {size}": replace(datasets["Tox21_AHR"], batch=size, graphs=max(64, size)) for size in (1, 16, 1024)
+    }
     generated, common = replace(base, dataset="generated"), ["fast", "eps", "1 flip"]
     many = {f"{count:,} graphs": replace(generated, graphs=count) for count in (1000, 10_000, 100_000)}
     large = {f"{count:,} nodes": replace(generated, graphs=1, nodes=count) for count in (1000, 10_000, 100_000)}

@@ -63,7 +63,7 @@ def assess(subject: Subject, graphs: Graphs, budgets: Tensor, settings: Settings
         for position, name in zip(index.tolist(), found.finder, strict=True):
             total.finder[position] = name
         if found.worst is not part:
-            changed.append((index, found.worst))
+            changed.append((index, found.worst.without_cache()))
     total.worst = graphs.replaced_all(changed).with_y(targets)
     return total
 

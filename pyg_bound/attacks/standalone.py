@@ -53,7 +53,7 @@ def attack(
                 ensemble.run(each, part.sizes > 0)
             for (name, reason), count in ensemble.failures.items():
                 warnings.warn(f"{name} failed on {count} graph(s): {reason}", stacklevel=2)
-            changes.append((index, ensemble.task.worst))
+            changes.append((index, ensemble.task.worst.without_cache()))
             margin[index] = ensemble.margin
         worst = graphs.replaced_all(changes)
         edges = "edge_index" if threat.flips else None

@@ -120,6 +120,10 @@ class Graphs:
     def without_attributes(self) -> "Graphs":
         return replace(self, node_attrs={}, edge_attrs={}, graph_attrs={}, withheld=())
 
+    def without_cache(self) -> "Graphs":
+        """For keeping: the cache is several times the size of the graphs."""
+        return replace(self, structure_cache={})
+
     def with_x(self, x: Tensor | None) -> "Graphs":
         return replace(self, x=x)
 
