@@ -8,6 +8,7 @@ from concurrent.futures import BrokenExecutor, Future
 from typing import Any
 
 from joblib.externals.loky import ProcessPoolExecutor
+from tqdm import tqdm
 
 from pyg_bound.attacks import ATTACKS
 from pyg_bound.bench.data import Packed
@@ -51,6 +52,8 @@ def _start_worker(parent: int, registries: tuple[dict[str, Any], ...]) -> None:
     # Ctrl-C is the caller's to handle, and a caller that is killed must leave no worker behind.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=follow_parent, daemon=True).start()
+    # tqdm's own lock is a semaphore, which a worker would leak when it is killed.
+    tqdm.set_lock(threading.RLock())
     for own, callers in zip(_REGISTRIES, registries, strict=True):
         own.update(callers)
 

@@ -48,6 +48,13 @@ def test_a_worker_that_dies_fails_only_its_own_cells(tmp_path):
     assert_frame_equal(numbers(mended), numbers(serial))
 
 
+def test_workers_end_without_leaking_a_semaphore(tmp_path):
+    code = f"from pyg_bound.bench import run; run({suite({'model': 'gcn'})!r}, 'out', workers=2, progress=False)"
+    ended = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=ENVIRONMENT, capture_output=True, text=True)
+    assert {result.status for result in read_run(tmp_path / "out")} == {"ok"}
+    assert "leaked" not in ended.stderr
+
+
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)], ids=["kill", "ctrl-c"])
 def test_stopping_the_command_keeps_finished_cells_and_leaves_no_worker(sent, status, tmp_path):
     (path := tmp_path / "suite.toml").write_text(
