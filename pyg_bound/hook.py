@@ -20,8 +20,8 @@ from pyg_bound.effort import Effort
 from pyg_bound.export import copy_with, feature_dtype, user_features
 from pyg_bound.intake import UNLABELLED, read_graphs, refuse_graphs
 from pyg_bound.lowering import Subject
-from pyg_bound.lowering.copying import unwrap
 from pyg_bound.lowering.follower import Follower
+from pyg_bound.lowering.wrappers import unwrap
 from pyg_bound.modes import own_modes
 from pyg_bound.program import Block, Graphs, Program
 from pyg_bound.program.parts import budgets
@@ -143,6 +143,7 @@ class BoundHook(BaseTransform):
         """The model as it is now, and a checked copy of the graphs."""
         return _read(self.follower, data)
 
+    @torch.compiler.disable
     def update(self, data: Data) -> None:
         """Adds a labelled graph or batch to the sample. After an error the sample is as it was."""
         with own_modes():
@@ -158,6 +159,7 @@ class BoundHook(BaseTransform):
         self._tallied = subject
         self._tallies.append(Tally(graphs.y.cpu(), margins, found.finder, found.failures, extent, keys))
 
+    @torch.compiler.disable
     def compute(self) -> Report:
         """The report on every graph since the last :meth:`reset`."""
         tallies, program = self.sample()
@@ -183,6 +185,7 @@ class BoundHook(BaseTransform):
                 "would mix two models; call reset() after training"
             )
 
+    @torch.compiler.disable
     def forward(self, data: Data) -> Data:
         """A copy with each graph's three margins, and its worst version in ``adv_x`` and ``adv_edge_index``."""
         with own_modes():

@@ -10,16 +10,8 @@ from torch import Tensor, nn
 
 from pyg_bound.errors import Fault, UnsupportedModelError
 from pyg_bound.lowering.snapshot import contents, is_library, stored_tensors
+from pyg_bound.lowering.wrappers import compiled_source, require_transparent
 from pyg_bound.randomness import private_randomness
-
-
-def unwrap(model: nn.Module) -> nn.Module:
-    """The model inside ``torch.compile`` and data-parallel wrappers."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return unwrap(model.module)
-    return unwrap(model._modules["_orig_mod"]) if "_orig_mod" in model._modules else model  # type: ignore[arg-type]
 
 
 def require_initialised(model: nn.Module) -> None:
@@ -30,6 +22,9 @@ def require_initialised(model: nn.Module) -> None:
 
 
 def private_copy(model: nn.Module) -> nn.Module:
+    for path, module in model.named_modules():
+        if "_orig_mod" in module._modules:
+            require_transparent(module, path)
     held = [item for module in model.modules() for item in _held(vars(module))]
     # Activations kept on a module cannot be deep-copied while they carry gradients.
     memo: dict[int, Any] = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
@@ -51,7 +46,7 @@ def private_copy(model: nn.Module) -> nn.Module:
     for module in duplicate.modules():
         plain = {key: value for key, value in vars(module).items() if isinstance(value, Tensor)}
         vars(module).update({key: value.double() for key, value in plain.items() if value.is_floating_point()})
-        _uncompile(module)
+        _uncompile(module, memo)
     return duplicate
 
 
@@ -60,6 +55,8 @@ def _held(value: Any, depth: int = 4) -> Iterator[Any]:
     yield value
     if isinstance(value, partial):
         value = (value.func, *value.args)
+    elif isinstance(value, FunctionType):
+        value = (compiled_source(value),)
     elif isinstance(value, Mapping):
         value = tuple(value.values())
     if depth and isinstance(value, list | tuple):
@@ -88,13 +85,10 @@ def _copied(value: Any, memo: dict[int, Any]) -> Any:
     return value
 
 
-def _uncompile(module: nn.Module) -> None:
+def _uncompile(module: nn.Module, memo: dict[int, Any]) -> None:
     """Compiled code hides its steps, and would be compiled again for every size of batch."""
     if "_orig_mod" in module._modules:
         vars(module)["forward"] = module._modules["_orig_mod"]
-        return
-    own = vars(module).get("forward")
-    source = getattr(own or vars(type(module)).get("forward"), "_torchdynamo_orig_callable", None)
-    if source is not None:
-        is_method = own is None or isinstance(source, MethodType)
-        vars(module)["forward"] = MethodType(getattr(source, "__func__", source), module) if is_method else source
+    elif (source := compiled_source(module.forward)) is not None:
+        owner = getattr(module.forward, "__self__", None)
+        vars(module)["forward"] = copy.deepcopy(source, memo) if owner is None else MethodType(source, owner)

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from pyg_bound.lowering.blackbox import disagree
-from pyg_bound.lowering.copying import unwrap
 from pyg_bound.lowering.lower import Subject
 from pyg_bound.lowering.replica import Replica
 from pyg_bound.lowering.snapshot import fingerprint
+from pyg_bound.lowering.wrappers import unwrap
 from pyg_bound.program.graphs import Graphs
 from pyg_bound.threat import Threat
 
@@ -24,13 +24,18 @@ class Follower:
     def __init__(
         self, model: nn.Module, threat: Threat, blackbox: bool, forward_kwargs: Mapping[str, Any] | None
     ) -> None:
-        self.model, self.threat, self.blackbox, self.forward_kwargs = unwrap(model), threat, blackbox, forward_kwargs
+        self._wrapped, self.threat, self.blackbox = model, threat, blackbox
+        self.forward_kwargs = dict(forward_kwargs or {})
         self._subject: Subject | None = None
         self._example: Graphs | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # A program holds closures. A worker process lowers the model again.
-        return {**vars(self), "_subject": None, "_example": None}
+        return {**vars(self), "_wrapped": self.model, "_subject": None, "_example": None}
+
+    @property
+    def model(self) -> nn.Module:
+        return unwrap(self._wrapped)
 
     @property
     def device(self) -> torch.device | None:

@@ -77,7 +77,7 @@ class Unseen(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # Nothing is compiled here, and loading the compiler takes seconds.
+        return False  # Nothing is compiled here.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         recorder = self.recorder

@@ -60,7 +60,7 @@ def _record(replica: Replica, graphs: Graphs, thorough: bool, diagnose: bool = F
     _tag_weights(recorder, replica)
     watch_counts(batch, recorder.sizes)
     args, kwargs = replica.arguments(batch)
-    with torch.no_grad(), instrumented(recorder, replica.module):
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"), instrumented(recorder, replica.module):
         sys.setprofile(recorder.profile)
         try:
             with Unseen(recorder) if thorough else nullcontext(), recorder:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch_geometric.data import Batch
 
@@ -10,9 +11,10 @@ from pyg_bound.errors import InvalidGraphError, UnsupportedModelError
 from pyg_bound.export import to_batch
 from pyg_bound.intake import refuse_graphs
 from pyg_bound.lowering.calling import arguments, parameters_of, scores_in
-from pyg_bound.lowering.copying import private_copy, require_initialised, unwrap
+from pyg_bound.lowering.copying import private_copy, require_initialised
 from pyg_bound.lowering.precision import Float64
 from pyg_bound.lowering.snapshot import same, settings, stored_tensors
+from pyg_bound.lowering.wrappers import unwrap
 from pyg_bound.modes import default_device
 from pyg_bound.program.graphs import Graphs
 from pyg_bound.program.program import as_logits
@@ -71,7 +73,7 @@ class Replica:
         """What the model returns for each graph, computed under ``mode``."""
         args, kwargs = self.arguments(to_batch(graphs))
         try:
-            with default_device(graphs.device), mode:
+            with default_device(graphs.device), torch.compiler.set_stance("force_eager"), mode:
                 output = self.module(*args, **kwargs)
         except _FAILURES as error:
             found = "no x" if graphs.x is None else f"{graphs.x.size(1)} feature(s) per node"

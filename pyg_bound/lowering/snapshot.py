@@ -51,9 +51,14 @@ def settings(model: nn.Module) -> Settings:
     """What a model holds besides its weights, and what its own methods read from outside it."""
     found: Settings = {}
     modules = dict(model.named_modules())
-    known = set(map(id, modules.values()))
+    known = {id(module): path for path, module in modules.items()}
+    homes: dict[int, tuple[str, str]] = {}
     for path, module in modules.items():
         found[path, "__class__"] = type(module)
+        # torch lists a shared layer or weight once, so which one a second name points to is a setting.
+        found[path, "_modules"] = tuple((key, known.get(id(child))) for key, child in module._modules.items())
+        for key, tensor in (*module._parameters.items(), *module._buffers.items()):
+            found[path, key] = None if tensor is None else homes.setdefault(id(tensor), (path, key))
         for key, value in vars(module).items():
             if key in _MACHINERY:
                 continue
@@ -68,14 +73,14 @@ def settings(model: nn.Module) -> Settings:
     return found
 
 
-def frozen(value: Any, known: set[int], depth: int = _DEPTH) -> Any:
-    """A copy of the data in ``value``, as nested tuples. The objects in ``known`` are compared elsewhere."""
+def frozen(value: Any, known: Mapping[int, str], depth: int = _DEPTH) -> Any:
+    """A copy of the data in ``value``, as nested tuples. The modules in ``known`` stand as their paths."""
     if isinstance(value, Tensor):
         return None if nn.parameter.is_lazy(value) else value.detach().clone()
     if isinstance(value, _PLAIN):
         return value
     if id(value) in known or not depth:
-        return type(value)
+        return type(value), known.get(id(value))
     return type(value), *(frozen(part, known, depth - 1) for part in _parts(value))
 
 
@@ -104,7 +109,9 @@ def _parts(value: Any) -> Iterator[Any]:
             yield from (contents(cell) for cell in value.__closure__ or ())
             yield from (value.__globals__.get(name) for name in _global_names(value.__code__))
     elif isinstance(value, nn.Module):
-        yield from (*value.parameters(), *value.buffers(), *(v for v in vars(value).values() if isinstance(v, _PLAIN)))
+        yield from (*value.parameters(), *value.buffers())
+        for module in value.modules():
+            yield from (type(module), *(item for item in vars(module).values() if isinstance(item, _PLAIN)))
     elif _is_record(value):
         yield from vars(value).values()
     else:
@@ -152,7 +159,7 @@ def same(first: Mapping[Any, Any], second: Mapping[Any, Any]) -> bool:
 def fingerprint(model: nn.Module, forward_kwargs: Mapping[str, Any] | None = None) -> str:
     """A hash of the model's weights and plain settings that is the same in every process."""
     digest = hashlib.sha256(repr(forward_kwargs or {}).encode())
-    for path, tensor in stored_tensors(model).items():
+    for path, tensor in (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)):
         values = b"" if nn.parameter.is_lazy(tensor) else tensor.detach().double().cpu().numpy().tobytes()
         digest.update(path.encode() + values)
     for path, module in model.named_modules():

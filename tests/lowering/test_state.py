@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 import torch
 import torch_geometric.nn as gnn
+from torch import nn
 
 from pyg_bound import BoundHook, Threat
-from tests.lowering.helpers import assert_lowers, batch_of, certify, net, refusal
+from tests.lowering.helpers import W, assert_lowers, batch_of, certify, net, refusal
+from tests.support.zoo import Custom
 
 #: Never reached by the graphs on which a model is compared with its program.
 FAR = 1e6
@@ -85,3 +87,52 @@ def test_a_changed_setting_is_followed(limit, change, monkeypatch):
     after = hook(batch_of()).certified_margin
     assert torch.equal(after, certify(model, threat=hook.threat).certified_margin)
     assert not torch.equal(after, before)
+
+
+def two_heads():
+    torch.manual_seed(0)
+    heads = nn.ModuleList([nn.Linear(W, W), nn.Linear(W, W)])
+    model = net(lambda m, d: m.finish(m, m.conv(d.x, d.edge_index)), heads=heads, chosen=heads[0])
+    model.own, model.tail = nn.Linear(W, W).double(), nn.Sequential(*heads)
+    model.own.bias, model.listed, model.method = heads[0].bias, [heads[0]], heads[0].forward
+    model.hidden = [nn.Sequential(nn.LeakyReLU(0.5))]
+    return model
+
+
+@pytest.mark.parametrize(
+    ("finish", "change"),
+    [
+        (lambda m, x: m.chosen(x), lambda m: setattr(m, "chosen", m.heads[1])),
+        (lambda m, x: m.own(x), lambda m: setattr(m.own, "bias", m.heads[1].bias)),
+        (lambda m, x: m.tail(x), lambda m: m.tail.append(m.heads[0])),
+        (lambda m, x: m.listed[0](x), lambda m: m.listed.insert(0, m.heads[1]) or m.listed.pop()),
+        (lambda m, x: m.method(x), lambda m: setattr(m, "method", m.heads[1].forward)),
+        (lambda m, x: m.hidden[0](x), lambda m: setattr(m.hidden[0][0], "negative_slope", 0.1)),
+    ],
+    ids=["layer", "weight", "repeat", "list", "method", "unregistered"],
+)
+def test_a_name_that_points_elsewhere_is_followed(finish, change):
+    model = two_heads()
+    model.finish = finish
+    hook = BoundHook(model, Threat(eps=0.05), attacks=[], effort="fast")
+    before = hook(batch_of()).clean_margin
+    change(model)
+    after = hook(batch_of()).clean_margin
+    assert torch.equal(after, certify(model).clean_margin) and not torch.equal(after, before)
+
+
+def test_the_hooks_name_tells_which_head_is_chosen():
+    hook = BoundHook(model := two_heads(), Threat())
+    before, model.chosen = repr(hook), model.heads[1]
+    assert repr(hook) != before
+
+
+def test_forward_kwargs_stay_as_they_were_given():
+    class Scaled(Custom):
+        def forward(self, data, scale):
+            return scale * self.inner(data)
+
+    model, given = Scaled(None, inner=net()), {"scale": 1.0}
+    hook = BoundHook(model, Threat(), forward_kwargs=given)
+    given["scale"] = -1.0
+    assert torch.equal(hook(batch_of()).clean_margin, certify(model.inner).clean_margin)

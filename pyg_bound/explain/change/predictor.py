@@ -14,9 +14,9 @@ from pyg_bound.explain.change.versions import Change
 from pyg_bound.lowering import Replica
 from pyg_bound.lowering.blackbox import disagree
 from pyg_bound.lowering.calling import arguments, parameters_of
-from pyg_bound.lowering.copying import unwrap
 from pyg_bound.lowering.lower import subject_or_black_box
 from pyg_bound.lowering.precision import Float64
+from pyg_bound.lowering.wrappers import unwrap
 from pyg_bound.program.graphs import Graphs
 from pyg_bound.program.ops import is_propagation
 from pyg_bound.program.program import Program, as_logits
