@@ -63,7 +63,7 @@ def check_rule(
     threat = Threat(eps)
     with own_modes(), private_randomness(seed):
         given = read_graphs(example, threat)
-        model = _Classifier(private_copy(layer), call or _call_by_name, given)
+        model = _Classifier(private_copy(layer)[0], call or _call_by_name, given)
         for trial in range(trials):
             graphs = probe(given, [size + trial for size in _SIZES], noise=1.0 if eps else 0.0)
             try:
@@ -94,7 +94,7 @@ class _Classifier(nn.Module):
         super().__init__()
         self.layer, self.call = layer, call
         graphs = probe(example, _SIZES, noise=0.0)
-        output = call(private_copy(layer), to_batch(graphs))
+        output = call(private_copy(layer)[0], to_batch(graphs))
         self.pools = len(output) == graphs.num_nodes
         self.head = nn.Linear(output.size(-1), _CLASSES, dtype=torch.float64, device=output.device)
 

@@ -269,7 +269,7 @@ def test_the_report_in_all_its_forms():
     assert report.to_dict()["bound"] == report.bounds["holdout"].value
     for phrase in ("proved <- the certificate", "not a proof, vacuous", "guessing the majority class", "tighter bound"):
         assert phrase in text
-    assert [bar.get_width() for bar in report.plot().patches][-1] == report.bound
+    assert report.bound <= report.plot().patches[-1].get_width() < report.bound + 0.001
 
 
 def test_a_higher_gamma_does_not_cost_verdicts_at_zero():

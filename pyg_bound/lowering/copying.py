@@ -1,16 +1,20 @@
 """A float64, eval-mode copy of a model that shares nothing with the original."""
 
 import copy
+import weakref
 from collections.abc import Iterator, Mapping
 from functools import partial
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch._dynamo import OptimizedModule
 
 from pyg_bound.errors import Fault, UnsupportedModelError
-from pyg_bound.lowering.snapshot import contents, is_library, stored_tensors
-from pyg_bound.lowering.wrappers import compiled_source, require_transparent
+from pyg_bound.lowering.origins import captured, compiled_source, contents, is_library
+from pyg_bound.lowering.snapshot import Key, anonymous, differences, same, settings, stored_tensors
+from pyg_bound.lowering.wrappers import require_transparent
 from pyg_bound.randomness import private_randomness
 
 
@@ -21,33 +25,66 @@ def require_initialised(model: nn.Module) -> None:
         raise UnsupportedModelError(Fault(path, "is a lazy weight with no values yet", advice) for path in lazy)
 
 
-def private_copy(model: nn.Module) -> nn.Module:
+def private_copy(model: nn.Module) -> tuple[nn.Module, list[Key]]:
+    """The copy, and the attributes that did not survive copying."""
     for path, module in model.named_modules():
-        if "_orig_mod" in module._modules:
+        if isinstance(module, OptimizedModule):
             require_transparent(module, path)
-    held = [item for module in model.modules() for item in _held(vars(module))]
-    # Activations kept on a module cannot be deep-copied while they carry gradients.
-    memo: dict[int, Any] = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
-    # deepcopy shares functions, so a lambda that closes over `self` would run the original's layers.
-    closures = {id(f): f for f in held if isinstance(f, FunctionType) and f.__closure__ and not is_library(f)}
-    memo.update({key: _with_own_cells(function) for key, function in closures.items()})
     with private_randomness():
-        try:
-            duplicate = copy.deepcopy(model, memo)
-        except (TypeError, RuntimeError) as error:
-            advice = "leave out what cannot be copied in its __getstate__"
-            raise UnsupportedModelError([Fault("model", f"cannot be deep-copied ({error})", advice)]) from error
-        for key in closures:
-            for cell in memo[key].__closure__:
-                cell.cell_contents = _copied(cell.cell_contents, memo)
-        duplicate.double().eval()
+        duplicate = _deep_copy(model)
+        _require_own_weights(duplicate, model)
+        lost = _lost(duplicate, model)
+        # eval() may be overridden, and a model that is in eval mode already is certified as it stands.
+        if any(module.training for module in duplicate.double().modules()):
+            duplicate.eval()
     for tensor in duplicate.parameters():
         tensor.requires_grad_(False)
     for module in duplicate.modules():
         plain = {key: value for key, value in vars(module).items() if isinstance(value, Tensor)}
         vars(module).update({key: value.double() for key, value in plain.items() if value.is_floating_point()})
-        _uncompile(module, memo)
+    return duplicate, lost
+
+
+def _deep_copy(model: nn.Module) -> nn.Module:
+    held = [item for module in model.modules() for item in _held(vars(module))]
+    # Activations kept on a module cannot be deep-copied while they carry gradients.
+    memo: dict[int, Any] = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
+    # deepcopy shares functions, so a lambda that closes over `self` would run the original's layers.
+    twins = {
+        id(f): _with_own_cells(f) for f in held if isinstance(f, FunctionType) and not is_library(f) and captured(f)
+    }
+    memo |= twins
+    try:
+        duplicate = copy.deepcopy(model, memo)
+    except (TypeError, RuntimeError) as error:
+        advice = "leave out what cannot be copied in its __getstate__"
+        raise UnsupportedModelError([Fault("model", f"cannot be deep-copied ({error})", advice)]) from error
+    for twin in twins.values():
+        for cell in twin.__closure__ or ():
+            cell.cell_contents = _copied(cell.cell_contents, memo)
+        vars(twin).update({name: _copied(value, memo) for name, value in vars(twin).items()})
+        twin.__defaults__ = tuple(_copied(value, memo) for value in twin.__defaults__ or ())
+        twin.__kwdefaults__ = {name: _copied(value, memo) for name, value in (twin.__kwdefaults__ or {}).items()}
+    for module in duplicate.modules():
+        vars(module).update({k: _copied(v, memo) for k, v in vars(module).items() if isinstance(v, weakref.ref)})
     return duplicate
+
+
+def _require_own_weights(duplicate: nn.Module, model: nn.Module) -> None:
+    ours, theirs = ({*map(id, each.modules()), *map(id, stored_tensors(each).values())} for each in (duplicate, model))
+    advice = "mend its __deepcopy__ or __getstate__"
+    if ours & theirs:
+        raise UnsupportedModelError([Fault("model", "shares layers or weights with its deep copy", advice)])
+    if not same(stored_tensors(duplicate), stored_tensors(model)):
+        raise UnsupportedModelError([Fault("model", "has other weights than its deep copy", advice)])
+
+
+def _lost(duplicate: nn.Module, model: nn.Module) -> list[Key]:
+    # These make their forward anew.
+    remade = OptimizedModule | torch.jit.ScriptModule
+    paths = {path for path, module in model.named_modules() if not isinstance(module, remade)}
+    states = ({key: anonymous(value) for key, value in settings(each).items()} for each in (model, duplicate))
+    return [(path, name) for path, name in differences(*states) if path in paths]
 
 
 def _held(value: Any, depth: int = 4) -> Iterator[Any]:
@@ -56,7 +93,8 @@ def _held(value: Any, depth: int = 4) -> Iterator[Any]:
     if isinstance(value, partial):
         value = (value.func, *value.args)
     elif isinstance(value, FunctionType):
-        value = (compiled_source(value),)
+        source = compiled_source(value)
+        value = [source] if source or is_library(value) else captured(value)
     elif isinstance(value, Mapping):
         value = tuple(value.values())
     if depth and isinstance(value, list | tuple):
@@ -78,17 +116,10 @@ def _copied(value: Any, memo: dict[int, Any]) -> Any:
         return memo[id(value)]
     if isinstance(value, MethodType) and id(value.__self__) in memo:
         return MethodType(value.__func__, memo[id(value.__self__)])
+    if isinstance(value, weakref.ref) and id(value()) in memo:
+        return weakref.ref(memo[id(value())])
     if type(value) in (list, dict):
         items = value.items() if isinstance(value, dict) else enumerate(value)
         twins = {key: memo.get(id(item), item) for key, item in items}
         return memo.setdefault(id(value), twins if isinstance(value, dict) else list(twins.values()))
     return value
-
-
-def _uncompile(module: nn.Module, memo: dict[int, Any]) -> None:
-    """Compiled code hides its steps, and would be compiled again for every size of batch."""
-    if "_orig_mod" in module._modules:
-        vars(module)["forward"] = module._modules["_orig_mod"]
-    elif (source := compiled_source(module.forward)) is not None:
-        owner = getattr(module.forward, "__self__", None)
-        vars(module)["forward"] = copy.deepcopy(source, memo) if owner is None else MethodType(source, owner)

@@ -11,7 +11,8 @@ from torch import nn
 
 from pyg_bound.errors import BLACKBOX_ADVICE, Fault
 from pyg_bound.lowering.inspection import describe
-from pyg_bound.lowering.snapshot import GENERATED, is_library
+from pyg_bound.lowering.origins import is_library
+from pyg_bound.lowering.snapshot import GENERATED
 
 _TORCH, _PYG = (os.path.dirname(module.__file__ or "") + os.sep for module in (torch, torch_geometric))
 _OWN_CODE = os.path.dirname(__file__) + os.sep

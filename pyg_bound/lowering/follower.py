@@ -10,6 +10,7 @@ from pyg_bound.lowering.blackbox import disagree
 from pyg_bound.lowering.lower import Subject
 from pyg_bound.lowering.replica import Replica
 from pyg_bound.lowering.snapshot import fingerprint
+from pyg_bound.lowering.state import reads_changed_setting
 from pyg_bound.lowering.wrappers import unwrap
 from pyg_bound.program.graphs import Graphs
 from pyg_bound.threat import Threat
@@ -66,6 +67,8 @@ class Follower:
         if subject.program is not None and other.program is not None:
             return subject.program.same_as(other.program)
         assert self._example is not None
+        if reads_changed_setting(subject.replica, other.replica, self._example):
+            return False
         return not bool(disagree(subject.logits(self._example), other.logits(self._example)).any())
 
 

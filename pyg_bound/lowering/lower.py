@@ -16,7 +16,7 @@ from pyg_bound.lowering.probes import probe
 from pyg_bound.lowering.ranges import output_faults
 from pyg_bound.lowering.recording import Recording, record
 from pyg_bound.lowering.replica import Replica
-from pyg_bound.lowering.state import memory_faults
+from pyg_bound.lowering.state import copy_faults, memory_faults
 from pyg_bound.modes import own_modes
 from pyg_bound.program.graphs import Graphs
 from pyg_bound.program.ops import Input, Lookup
@@ -108,7 +108,7 @@ def _refuse(faults: list[Fault]) -> NoReturn:
 def _behaviour_faults(replica: Replica, example: Graphs) -> list[Fault]:
     """What makes a model no fixed classifier, so that not even a black box can be certified."""
     before = random_state()
-    faults = [*state_faults(replica.module), *memory_faults(replica, example)]
+    faults = [*state_faults(replica.module), *copy_faults(replica, example), *memory_faults(replica, example)]
     if random_state()[:-1] != before[:-1]:
         faults.append(Fault("model", "draws from Python's or NumPy's random generator", "draw only if self.training"))
     try:

@@ -34,12 +34,12 @@ class Replica:
         self._weights = {path: tensor.detach().clone() for path, tensor in stored_tensors(model).items()}
         self.forward_kwargs = dict(forward_kwargs or {})
         self.device = next((tensor.device for tensor in self._weights.values()), None)
-        self.module = private_copy(model)
-        self._settings = settings(model)
+        self.module, self.lost = private_copy(model)
+        self.settings = settings(model)
         self._parameters = parameters_of(self.module)
 
     def is_copy_of(self, model: nn.Module) -> bool:
-        return same(self._weights, stored_tensors(model)) and same(self._settings, settings(model))
+        return same(self._weights, stored_tensors(model)) and same(self.settings, settings(model))
 
     def has_weights_of(self, other: "Replica") -> bool:
         return same(self._weights, other._weights)

@@ -1,34 +1,39 @@
 """Everything that may decide how a model behaves, in a form that can be compared later."""
 
-import dis
 import hashlib
 import random
+import weakref
 from collections import OrderedDict, deque
 from collections.abc import Iterator, Mapping
-from functools import lru_cache, partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from enum import EnumType
+from functools import partial
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch_geometric.data import Data
 
-#: Keyed by a module's path and the name of its attribute.
-Settings = dict[tuple[str, str], Any]
+from pyg_bound.lowering.origins import all_names, captured, compiled_source, global_names, is_library
 
-_PLAIN = (int, float, str, type(None), type, np.generic, torch.device)
+#: A module's path, or a class, and the name of its attribute.
+Key = tuple[Any, str]
+Settings = dict[Key, Any]
+
+_PLAIN = (int, float, str, type(None), EnumType, np.generic, torch.device)
 _CONTAINERS = (list, tuple, deque, set, frozenset)
 _MACHINERY = {"training", "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "inspector"}
 # A Lightning module holds its trainer, which changes at every step.
-_MACHINERY |= {"_trainer", "_fabric"}
-_LIBRARIES = ("torch.", "torch_geometric.", "torchmetrics.", "lightning", "pytorch_lightning.", "logging")
+_MACHINERY |= {"_trainer", "_fabric", "_compiled_call_impl"}
 _DEPTH = 5
 #: How the modules end that PyG generates from its templates.
 GENERATED = ("_propagate", "_edge_updater")
 
 
-def is_library(kind: Any) -> bool:
-    return (getattr(kind, "__module__", None) or "").startswith(_LIBRARIES)
+class _Identity(int):
+    """The ``id`` of an object whose content cannot be seen."""
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -49,7 +54,7 @@ def all_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 def settings(model: nn.Module) -> Settings:
     """What a model holds besides its weights, and what its own methods read from outside it."""
-    found: Settings = {}
+    found: Settings = {(nn.Module, "global hooks"): (*_global_forward_hooks, *_global_forward_pre_hooks)}
     modules = dict(model.named_modules())
     known = {id(module): path for path, module in modules.items()}
     homes: dict[int, tuple[str, str]] = {}
@@ -68,8 +73,8 @@ def settings(model: nn.Module) -> Settings:
                 found[path, key] = frozen(value, known)
     for kind in {kind for leaf in set(map(type, modules.values())) for kind in leaf.__mro__[:-1]}:
         if not is_library(kind):
-            members = [value for key, value in vars(kind).items() if key == "__call__" or key[:2] != "__"]
-            found[f"class {id(kind)}", ""] = frozen(members, known)
+            members = {key: value for key, value in vars(kind).items() if key == "__call__" or key[:2] != "__"}
+            found |= {(kind, key): frozen(value, known) for key, value in members.items()}
     return found
 
 
@@ -78,6 +83,8 @@ def frozen(value: Any, known: Mapping[int, str], depth: int = _DEPTH) -> Any:
     if isinstance(value, Tensor):
         return None if nn.parameter.is_lazy(value) else value.detach().clone()
     if isinstance(value, _PLAIN):
+        return value
+    if isinstance(value, type) and (is_library(value) or not depth):
         return value
     if id(value) in known or not depth:
         return type(value), known.get(id(value))
@@ -98,45 +105,71 @@ def _parts(value: Any) -> Iterator[Any]:
         yield value.getstate() if isinstance(value, random.Random) else value.get_state()
     elif isinstance(value, partial):
         yield from (value.func, *value.args, value.keywords)
-    elif isinstance(value, staticmethod | property):
+    elif isinstance(value, weakref.ref):
+        yield value()
+    elif isinstance(value, Data):
+        yield from _parts(value.to_dict())
+    elif isinstance(value, type):
+        yield from (_Identity(id(value)), *_class_data(value))
+    elif isinstance(value, staticmethod | classmethod | property):
         yield value.fget if isinstance(value, property) else value.__func__
     elif isinstance(value, MethodType):
         yield from (value.__func__, value.__self__)
+    elif isinstance(value, FunctionType) and compiled_source(value) is not None:
+        yield compiled_source(value)
     elif isinstance(value, FunctionType):
         yield from (value.__name__, hash(value.__code__))
         if not is_library(value) and not (value.__module__ or "").endswith(GENERATED):
-            yield from value.__defaults__ or ()
-            yield from (contents(cell) for cell in value.__closure__ or ())
-            yield from (value.__globals__.get(name) for name in _global_names(value.__code__))
+            yield from captured(value)
+            for name in global_names(value.__code__):
+                yield from _named(value.__globals__.get(name), all_names(value.__code__))
     elif isinstance(value, nn.Module):
         yield from (*value.parameters(), *value.buffers())
         for module in value.modules():
-            yield from (type(module), *(item for item in vars(module).values() if isinstance(item, _PLAIN)))
+            yield from (type(module), module.training, *(v for k, v in vars(module).items() if k not in _MACHINERY))
     elif _is_record(value):
-        yield from vars(value).values()
+        slots = [name for kind in type(value).__mro__ for name, member in vars(kind).items() if _is_slot(name, member)]
+        yield from (*getattr(value, "__dict__", {}).values(), *(getattr(value, name, None) for name in slots))
+        yield from _class_data(type(value))
     else:
-        yield getattr(value, "__name__", None) or id(value)
+        yield getattr(value, "__name__", None) or _Identity(id(value))
+
+
+def _is_slot(name: str, member: Any) -> bool:
+    return isinstance(member, MemberDescriptorType) and name[:2] != "__"
+
+
+def _class_data(kind: type) -> list[Any]:
+    """The settings of a class that serves as a configuration."""
+    own = (member for base in kind.__mro__ if not is_library(base) for member in vars(base).items())
+    return [value for name, value in own if name[0] != "_" and not hasattr(type(value), "__get__")]
+
+
+def _named(value: Any, names: tuple[str, ...], depth: int = 2) -> Iterator[Any]:
+    """The value or, of a Python module such as ``config``, the members that some code names."""
+    yield value
+    if depth and isinstance(value, ModuleType) and not is_library(value):
+        for name in names:
+            if name in vars(value):
+                yield from _named(vars(value)[name], names, depth - 1)
 
 
 def _is_record(value: Any) -> bool:
     """An object that keeps its data in attributes, such as a configuration. Datasets are too large to copy."""
     # A model may hold the very hook that studies it.
     is_ours = type(value).__module__.startswith("pyg_bound.")
-    return hasattr(value, "__dict__") and not (is_ours or isinstance(value, ModuleType) or is_library(type(value)))
+    has_data = hasattr(value, "__dict__") or hasattr(value, "__slots__")
+    return has_data and not (is_ours or isinstance(value, ModuleType) or is_library(type(value)))
 
 
-def contents(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return None
+def anonymous(value: Any) -> Any:
+    """A frozen value without the identities that copying changes."""
+    return tuple(map(anonymous, value)) if type(value) is tuple else None if type(value) is _Identity else value
 
 
-@lru_cache(maxsize=1024)
-def _global_names(code: CodeType) -> tuple[str, ...]:
-    names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
-    inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in _global_names(constant)]
-    return tuple(dict.fromkeys(names + inner))
+def differences(first: Settings, second: Settings) -> list[Key]:
+    keys = {**first, **second}
+    return [key for key in keys if key not in first or key not in second or not equal(first[key], second[key])]
 
 
 def equal(old: Any, new: Any) -> bool:
@@ -164,6 +197,6 @@ def fingerprint(model: nn.Module, forward_kwargs: Mapping[str, Any] | None = Non
         digest.update(path.encode() + values)
     for path, module in model.named_modules():
         public = {key: value for key, value in vars(module).items() if key[0] != "_" and key != "training"}
-        plain = {key: value for key, value in sorted(public.items()) if isinstance(value, _PLAIN)}
+        plain = {key: value for key, value in sorted(public.items()) if isinstance(value, (type, *_PLAIN))}
         digest.update(f"{path}={type(module)}{plain}".encode())
     return digest.hexdigest()[:16]

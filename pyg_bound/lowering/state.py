@@ -1,7 +1,8 @@
-"""Finds what one forward pass leaves behind for the next to read."""
+"""Finds which attributes a forward pass reads: those left by the last pass, lost in copying, or changed since."""
 
 from collections.abc import Callable
 from contextlib import suppress
+from types import FunctionType
 from typing import Any
 
 from torch import nn
@@ -9,19 +10,13 @@ from torch import nn
 from pyg_bound.errors import Fault, InvalidGraphError, UnsupportedModelError
 from pyg_bound.lowering.inspection import describe
 from pyg_bound.lowering.replica import Replica
-from pyg_bound.lowering.snapshot import Settings, equal, settings
+from pyg_bound.lowering.snapshot import Key, Settings, differences, settings
 from pyg_bound.program.graphs import Graphs
-
-_ABSENT = object()
 
 
 def memory_faults(replica: Replica, example: Graphs) -> list[Fault]:
     """Storing activations or counting calls is harmless. Reading them back in a later pass is not."""
-    before = _state(replica.module)
-    for graphs in (example, example.select(example.indices[:1].repeat(len(example) + 1))):
-        with suppress(InvalidGraphError, UnsupportedModelError):
-            replica.logits(graphs)
-    after = _state(replica.module)
+    before, written = _written(replica, example)
     modules = dict(replica.module.named_modules())
     return [
         Fault(
@@ -29,14 +24,51 @@ def memory_faults(replica: Replica, example: Graphs) -> list[Fault]:
             f"keeps {name!r} from one forward pass to the next (a cache, or hidden state)",
             "compute it afresh in each pass, or update it only if self.training",
         )
-        for path, name in {**before, **after}
+        for path, name in written
         if path in modules
         and not name.endswith("_hooks")  # A hook's closure is where it collects activations.
         and not type(modules[path]).__module__.startswith("torch.")
         and not (getattr(modules[path], "cached", False) and name.startswith("_cached"))  # Reported as cached=True.
-        and not equal(before.get((path, name), _ABSENT), after.get((path, name), _ABSENT))
         and _is_read_back(replica, example, modules[path], name, before.get((path, name)) is not None)
     ]
+
+
+def copy_faults(replica: Replica, example: Graphs) -> list[Fault]:
+    """The copy may lack an attribute only if the forward pass does not read it."""
+    modules = dict(replica.module.named_modules())
+    advice = "keep it in __getstate__ and __deepcopy__, and let it reach the model through no global"
+    return [
+        Fault(describe(path, modules[path]), f"reads {name!r}, which a deep copy does not keep", advice)
+        for path, name in replica.lost
+        if path in modules and _is_read(replica, example, (path, name))
+    ]
+
+
+def reads_changed_setting(replica: Replica, other: Replica, example: Graphs) -> bool:
+    """Whether the copies were made under different settings, other than counters, logs and those that go unread."""
+    changed = set(differences(replica.settings, other.settings))
+    changed -= {*_written(replica, example)[1]} if changed else set()
+    return any(_is_read(replica, example, key) for key in changed)
+
+
+def _written(replica: Replica, example: Graphs) -> tuple[Settings, list[Key]]:
+    """The state as it was, and what two passes changed in it."""
+    before = _state(replica.module)
+    for graphs in (example, example.select(example.indices[:1].repeat(len(example) + 1))):
+        with suppress(InvalidGraphError, UnsupportedModelError):
+            replica.logits(graphs)
+    return before, differences(before, _state(replica.module))
+
+
+def _is_read(replica: Replica, example: Graphs, key: Key) -> bool:
+    """True too for whatever can be read without being looked up on a module."""
+    (owner, name), modules = key, dict(replica.module.named_modules())
+    if owner in modules and name not in ("__class__", "_modules"):
+        return _is_read_back(replica, example, modules[owner], name, existed=False)
+    if isinstance(owner, type) and isinstance(vars(owner).get(name), FunctionType) and name != "__call__":
+        users = (module for module in modules.values() if owner in type(module).__mro__)
+        return any(_is_read_back(replica, example, module, name, existed=False) for module in users)
+    return True
 
 
 def _state(model: nn.Module) -> Settings:

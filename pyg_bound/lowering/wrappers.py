@@ -3,21 +3,21 @@
 from typing import Any
 
 from torch import nn
+from torch._dynamo import OptimizedModule
 
 from pyg_bound.errors import Fault, UnsupportedModelError
 from pyg_bound.lowering.inspection import describe
-from pyg_bound.lowering.snapshot import is_library
+from pyg_bound.lowering.origins import compiled_source, home, is_library
 
 
 def unwrap(model: nn.Module) -> nn.Module:
     """The model inside ``torch.compile`` and data-parallel wrappers."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-    is_parallel = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
-    if (key := "module" if is_parallel else "_orig_mod") not in model._modules:
+    if not isinstance(model, OptimizedModule | nn.DataParallel | nn.parallel.DistributedDataParallel):
         return model
     require_transparent(model)
-    return unwrap(getattr(model, key))
+    return unwrap(model._orig_mod if isinstance(model, OptimizedModule) else model.module)
 
 
 def require_transparent(wrapper: nn.Module, path: str = "") -> None:
@@ -26,21 +26,17 @@ def require_transparent(wrapper: nn.Module, path: str = "") -> None:
     if wrapper._forward_hooks or wrapper._forward_pre_hooks:
         advice = "remove the hook, or register it on the module inside"
         raise UnsupportedModelError([Fault(where, "is a wrapper with a forward hook of its own", advice)])
-    if not (_is_stock(wrapper.__call__) and (_is_stock(wrapper.forward) or compiled_source(wrapper.forward))):
-        advice = "move its steps into the module inside"
-        raise UnsupportedModelError([Fault(where, "is a wrapper with a forward of its own", advice)])
+    for name in ("__call__", "forward", "train", "eval"):
+        if not (_is_stock(getattr(wrapper, name)) or (name == "forward" and _runs_its_module(wrapper))):
+            advice = "move its steps into the module inside"
+            raise UnsupportedModelError([Fault(where, f"is a wrapper with a {name} of its own", advice)])
 
 
-def compiled_source(function: Any) -> Any:
-    """What a function or method that ``torch.compile`` made runs, and None for anything else."""
-    is_compiled = _home(function).startswith("torch._dynamo")
-    return getattr(function, "_torchdynamo_orig_callable", None) if is_compiled else None
+def _runs_its_module(wrapper: nn.Module) -> bool:
+    source = compiled_source(wrapper.forward)
+    runs = getattr(source, "__wrapped__" if home(source).startswith("torch._dynamo") else "__self__", None)
+    return isinstance(wrapper, OptimizedModule) and runs is wrapper._orig_mod
 
 
 def _is_stock(function: Any) -> bool:
-    return is_library(function) and _home(function).startswith(("torch.", "torch_geometric."))
-
-
-def _home(function: Any) -> str:
-    """The module that holds the code. ``functools.wraps`` copies ``__module__`` and attributes, but not this."""
-    return getattr(function, "__globals__", {}).get("__name__", "")
+    return is_library(function) and home(function).startswith(("torch.", "torch_geometric."))

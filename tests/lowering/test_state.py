@@ -1,12 +1,15 @@
 """What a model remembers between passes, and settings that change after it was read."""
 
 from argparse import Namespace
+from dataclasses import dataclass
+from types import ModuleType
 
 import numpy as np
 import pytest
 import torch
 import torch_geometric.nn as gnn
 from torch import nn
+from torch_geometric.data import Data
 
 from pyg_bound import BoundHook, Threat
 from tests.lowering.helpers import W, assert_lowers, batch_of, certify, net, refusal
@@ -15,6 +18,16 @@ from tests.support.zoo import Custom
 #: Never reached by the graphs on which a model is compared with its program.
 FAR = 1e6
 OPTIONS = Namespace(limit=FAR)
+CONFIG = ModuleType("config")
+
+
+class Config:
+    limit = FAR
+
+
+@dataclass(slots=True)
+class Slotted:
+    limit: float = FAR
 
 
 def centre_once(m, d):
@@ -75,11 +88,18 @@ def test_a_layer_may_keep_its_messages():
         (lambda m: m.args.limit, lambda m: setattr(m.args, "limit", 3.0)),
         (lambda m: m.array[0], lambda m: m.array.fill(3.0)),
         (lambda m: OPTIONS.limit, lambda m: setattr(OPTIONS, "limit", 3.0)),
+        (lambda m: CONFIG.limit, lambda m: setattr(CONFIG, "limit", 3.0)),
+        (lambda m: Config.limit, lambda m: setattr(Config, "limit", 3.0)),
+        (lambda m: m.instance.limit, lambda m: setattr(Config, "limit", 3.0)),
+        (lambda m: m.slotted.limit, lambda m: setattr(m.slotted, "limit", 3.0)),
+        (lambda m: m.data.limit, lambda m: setattr(m.data, "limit", 3.0)),
     ],
 )
 def test_a_changed_setting_is_followed(limit, change, monkeypatch):
-    monkeypatch.setattr(OPTIONS, "limit", FAR)
+    for holder in (OPTIONS, CONFIG, Config):
+        monkeypatch.setattr(holder, "limit", FAR, raising=False)
     held = {"config": {"limit": FAR}, "args": Namespace(limit=FAR), "array": np.array([FAR])}
+    held |= {"instance": Config(), "slotted": Slotted(), "data": Data(limit=FAR)}
     model = net(lambda m, d: m.conv(d.x.clamp(max=limit(m)), d.edge_index), **held)
     hook = BoundHook(model, Threat(eps=5.0), attacks=[], effort="fast")
     before = hook(batch_of()).certified_margin
@@ -87,6 +107,33 @@ def test_a_changed_setting_is_followed(limit, change, monkeypatch):
     after = hook(batch_of()).certified_margin
     assert torch.equal(after, certify(model, threat=hook.threat).certified_margin)
     assert not torch.equal(after, before)
+
+
+@pytest.mark.parametrize("changed", ["instance", "class", "global"])
+def test_a_black_box_may_not_change_within_an_accumulation(changed, monkeypatch):
+    class Clipped(Custom):
+        shared = FAR
+
+        def forward(self, data):
+            self.calls += 1
+            self.last = self.inner(data)
+            return self.last.clamp(max=min(self.own, self.shared, OPTIONS.limit))
+
+        def log(self):
+            logs.append(self.outputs.append(self.last))
+
+    logs = []
+    monkeypatch.setattr(OPTIONS, "limit", FAR)
+    model = Clipped(None, inner=net(), own=FAR, calls=0, outputs=[])
+    hook = BoundHook(model, Threat(), blackbox=True)
+    for _ in range(2):
+        hook.update(batch_of())
+        model(batch_of())
+        model.log()
+    assert hook.compute().num_graphs == 6
+    setattr(*{"instance": (model, "own"), "class": (Clipped, "shared"), "global": (OPTIONS, "limit")}[changed], FAR / 2)
+    with pytest.raises(RuntimeError, match="in the middle of an accumulation"):
+        hook.compute()
 
 
 def two_heads():
@@ -108,8 +155,9 @@ def two_heads():
         (lambda m, x: m.listed[0](x), lambda m: m.listed.insert(0, m.heads[1]) or m.listed.pop()),
         (lambda m, x: m.method(x), lambda m: setattr(m, "method", m.heads[1].forward)),
         (lambda m, x: m.hidden[0](x), lambda m: setattr(m.hidden[0][0], "negative_slope", 0.1)),
+        (lambda m, x: m.hidden[0](x), lambda m: m.hidden[0].register_forward_hook(lambda *values: -values[-1])),
     ],
-    ids=["layer", "weight", "repeat", "list", "method", "unregistered"],
+    ids=["layer", "weight", "repeat", "list", "method", "unregistered", "its hook"],
 )
 def test_a_name_that_points_elsewhere_is_followed(finish, change):
     model = two_heads()

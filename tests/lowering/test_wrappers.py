@@ -43,10 +43,17 @@ def test_a_wrappers_own_forward_is_refused():
     class Called(nn.DataParallel):
         __call__ = negated(nn.DataParallel.__call__)
 
-    patched = compiled(net())
-    patched.forward = negated(patched.forward)
-    for model in (Shifted(net()), Called(net()), patched):
-        assert "wrapper with a forward of its own" in str(refusal(model))
+    class Compiled(nn.DataParallel):
+        forward = compiled(lambda self, data: -self.module(data))
+
+    class Switching(nn.DataParallel):
+        def train(self, mode=True):
+            self.module.head.bias.data.neg_()
+
+    patched, recompiled = compiled(net()), compiled(net())
+    patched.forward, recompiled.forward = negated(patched.forward), compiled(lambda data: -patched(data))
+    for model in (patched, recompiled, *(kind(net()) for kind in (Shifted, Called, Compiled, Switching))):
+        assert "of its own" in str(refusal(model))
 
 
 @pytest.mark.parametrize("wrap", [nn.DataParallel, type("Own", (nn.DataParallel,), {})])
