@@ -3,8 +3,9 @@
 import copy
 import weakref
 from collections.abc import Iterator, Mapping
+from enum import Enum
 from functools import partial
-from types import CellType, FunctionType, MethodType
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
 
 import torch
@@ -12,10 +13,14 @@ from torch import Tensor, nn
 from torch._dynamo import OptimizedModule
 
 from pyg_bound.errors import Fault, UnsupportedModelError
-from pyg_bound.lowering.origins import captured, compiled_source, contents, is_library
+from pyg_bound.lowering.origins import captured, contents, is_library
 from pyg_bound.lowering.snapshot import Key, anonymous, differences, same, settings, stored_tensors
 from pyg_bound.lowering.wrappers import require_transparent
 from pyg_bound.randomness import private_randomness
+
+#: A function that holds only these needs no twin, and so still equals itself in the copy.
+_CONSTANT = (int, float, str, NoneType, tuple, type, Enum, FunctionType, BuiltinFunctionType, ModuleType, torch.dtype)
+_COPY_PROTOCOL = {"__deepcopy__", "__getstate__", "__setstate__", "__reduce__", "__reduce_ex__"}
 
 
 def require_initialised(model: nn.Module) -> None:
@@ -50,9 +55,8 @@ def _deep_copy(model: nn.Module) -> nn.Module:
     # Activations kept on a module cannot be deep-copied while they carry gradients.
     memo: dict[int, Any] = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
     # deepcopy shares functions, so a lambda that closes over `self` would run the original's layers.
-    twins = {
-        id(f): _with_own_cells(f) for f in held if isinstance(f, FunctionType) and not is_library(f) and captured(f)
-    }
+    functions = (item for item in held if isinstance(item, FunctionType))
+    twins = {id(f): _with_own_cells(f) for f in functions if not all(isinstance(x, _CONSTANT) for x in _held(f))}
     memo |= twins
     try:
         duplicate = copy.deepcopy(model, memo)
@@ -75,16 +79,28 @@ def _require_own_weights(duplicate: nn.Module, model: nn.Module) -> None:
     advice = "mend its __deepcopy__ or __getstate__"
     if ours & theirs:
         raise UnsupportedModelError([Fault("model", "shares layers or weights with its deep copy", advice)])
-    if not same(stored_tensors(duplicate), stored_tensors(model)):
+    if _copies_itself(model) and not same(stored_tensors(duplicate), stored_tensors(model)):
         raise UnsupportedModelError([Fault("model", "has other weights than its deep copy", advice)])
 
 
+def _copies_itself(model: nn.Module) -> bool:
+    kinds = {kind for module in model.modules() for kind in type(module).__mro__[:-1]}
+    return any(_COPY_PROTOCOL & vars(kind).keys() for kind in kinds if not is_library(kind))
+
+
 def _lost(duplicate: nn.Module, model: nn.Module) -> list[Key]:
+    """Attributes that still lead to the original, and those that the model's own way of copying changed."""
+    ours = settings(duplicate)
+    # Hooks often keep a table by module.
+    keys = [key for key in differences(ours, settings(duplicate, model.modules())) if not key[1].endswith("_hooks")]
+    if _copies_itself(model):
+        keys += differences(
+            *({key: anonymous(value) for key, value in each.items()} for each in (ours, settings(model)))
+        )
     # These make their forward anew.
     remade = OptimizedModule | torch.jit.ScriptModule
     paths = {path for path, module in model.named_modules() if not isinstance(module, remade)}
-    states = ({key: anonymous(value) for key, value in settings(each).items()} for each in (model, duplicate))
-    return [(path, name) for path, name in differences(*states) if path in paths]
+    return [(path, name) for path, name in dict.fromkeys(keys) if path in paths]
 
 
 def _held(value: Any, depth: int = 4) -> Iterator[Any]:
@@ -93,8 +109,7 @@ def _held(value: Any, depth: int = 4) -> Iterator[Any]:
     if isinstance(value, partial):
         value = (value.func, *value.args)
     elif isinstance(value, FunctionType):
-        source = compiled_source(value)
-        value = [source] if source or is_library(value) else captured(value)
+        value = captured(value)
     elif isinstance(value, Mapping):
         value = tuple(value.values())
     if depth and isinstance(value, list | tuple):

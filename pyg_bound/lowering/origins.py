@@ -33,7 +33,9 @@ def compiled_source(function: Any) -> Any:
 
 
 def captured(function: FunctionType) -> list[Any]:
-    """Its defaults, and what it closes over."""
+    """Its defaults and what it closes over or, of a library's decorator, just the function inside."""
+    if compiled_source(function) is not None or is_library(function):
+        return [function.__wrapped__] if hasattr(function, "__wrapped__") else []
     defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
     return [*defaults, *map(contents, function.__closure__ or ())]
 

@@ -4,9 +4,10 @@ import hashlib
 import random
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from enum import EnumType
 from functools import partial
+from pathlib import PurePath
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -22,8 +23,7 @@ from pyg_bound.lowering.origins import all_names, captured, compiled_source, glo
 Key = tuple[Any, str]
 Settings = dict[Key, Any]
 
-_PLAIN = (int, float, str, type(None), EnumType, np.generic, torch.device)
-_CONTAINERS = (list, tuple, deque, set, frozenset)
+_PLAIN = (int, float, str, type(None), EnumType, PurePath, np.generic, torch.device)
 _MACHINERY = {"training", "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "inspector"}
 # A Lightning module holds its trainer, which changes at every step.
 _MACHINERY |= {"_trainer", "_fabric", "_compiled_call_impl"}
@@ -52,11 +52,15 @@ def all_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {**plain, **stored_tensors(model)}
 
 
-def settings(model: nn.Module) -> Settings:
-    """What a model holds besides its weights, and what its own methods read from outside it."""
+def settings(model: nn.Module, marked: Iterable[nn.Module] = ()) -> Settings:
+    """What a model holds besides its weights, and what its own methods read from outside it.
+
+    Args:
+        marked: Other modules, which appear as a mark in place of their content.
+    """
     found: Settings = {(nn.Module, "global hooks"): (*_global_forward_hooks, *_global_forward_pre_hooks)}
     modules = dict(model.named_modules())
-    known = {id(module): path for path, module in modules.items()}
+    known = dict.fromkeys(map(id, marked), ".") | {id(module): path for path, module in modules.items()}
     homes: dict[int, tuple[str, str]] = {}
     for path, module in modules.items():
         found[path, "__class__"] = type(module)
@@ -95,10 +99,13 @@ def _parts(value: Any) -> Iterator[Any]:
     if isinstance(value, Mapping):
         for pair in value.items():
             yield from pair
-    elif isinstance(value, _CONTAINERS):
-        yield from value
+    elif isinstance(value, list | tuple | deque):
+        # A list of graphs is a dataset, which is too large to copy.
+        yield from (_Identity(id(item)) if isinstance(item, Data) else item for item in value)
+    elif isinstance(value, set | frozenset):
+        yield from sorted(value, key=repr)
     elif isinstance(value, np.ndarray):
-        yield value.tobytes().hex()
+        yield from value.flat if value.dtype == object else [value.tobytes().hex()]
     elif isinstance(value, np.random.Generator):
         yield repr(value.bit_generator.state)
     elif isinstance(value, random.Random | np.random.RandomState | torch.Generator):
@@ -115,12 +122,9 @@ def _parts(value: Any) -> Iterator[Any]:
         yield value.fget if isinstance(value, property) else value.__func__
     elif isinstance(value, MethodType):
         yield from (value.__func__, value.__self__)
-    elif isinstance(value, FunctionType) and compiled_source(value) is not None:
-        yield compiled_source(value)
     elif isinstance(value, FunctionType):
-        yield from (value.__name__, hash(value.__code__))
-        if not is_library(value) and not (value.__module__ or "").endswith(GENERATED):
-            yield from captured(value)
+        yield from (value.__name__, hash(value.__code__), *captured(value))
+        if not (is_library(value) or compiled_source(value) or (value.__module__ or "").endswith(GENERATED)):
             for name in global_names(value.__code__):
                 yield from _named(value.__globals__.get(name), all_names(value.__code__))
     elif isinstance(value, nn.Module):
@@ -136,7 +140,7 @@ def _parts(value: Any) -> Iterator[Any]:
 
 
 def _is_slot(name: str, member: Any) -> bool:
-    return isinstance(member, MemberDescriptorType) and name[:2] != "__"
+    return isinstance(member, MemberDescriptorType) and name[0] != "_"
 
 
 def _class_data(kind: type) -> list[Any]:

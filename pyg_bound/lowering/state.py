@@ -53,11 +53,12 @@ def reads_changed_setting(replica: Replica, other: Replica, example: Graphs) -> 
 
 def _written(replica: Replica, example: Graphs) -> tuple[Settings, list[Key]]:
     """The state as it was, and what two passes changed in it."""
-    before = _state(replica.module)
+    before, written = _state(replica.module), []
     for graphs in (example, example.select(example.indices[:1].repeat(len(example) + 1))):
         with suppress(InvalidGraphError, UnsupportedModelError):
             replica.logits(graphs)
-    return before, differences(before, _state(replica.module))
+        written += differences(before, _state(replica.module))
+    return before, list(dict.fromkeys(written))
 
 
 def _is_read(replica: Replica, example: Graphs, key: Key) -> bool:

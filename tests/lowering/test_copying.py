@@ -3,15 +3,21 @@
 import copy
 import threading
 import weakref
+from functools import partial
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
+from pyg_bound import BoundHook, Threat
 from tests.lowering.helpers import assert_lowers, batch_of, certify, net, refusal
 from tests.support.zoo import Custom
 
 BOXES = pytest.mark.parametrize("blackbox", [False, True])
+ORIGINAL = None
+ACTIVATIONS = {}
 
 
 class Dropping(Custom):
@@ -68,3 +74,41 @@ def test_a_model_in_eval_mode_is_taken_as_it_stands():
     model = Fusing(lambda m, d: m.inner(d) + m.fused, inner=net(), shift=nn.Parameter(torch.zeros(3))).eval()
     model.shift.data += torch.arange(3)
     assert torch.equal(certify(model).clean_margin, certify(model.inner).clean_margin)
+
+
+def test_a_plain_function_still_equals_itself():
+    def leaky(x, slope=0.1):
+        return x.maximum(slope * x)
+
+    assert_lowers(Custom(lambda m, d: m.inner(d) if m.act == leaky else -m.inner(d), inner=net(), act=leaky))
+
+
+@pytest.mark.parametrize("decorate", [torch.no_grad(), partial(torch.compile, backend="eager"), torch.compiler.disable])
+def test_a_decorated_stock_forward_runs_on_the_copy(decorate):
+    model = net(head=nn.Sequential(nn.Dropout(1.0), nn.Linear(4, 3)))
+    expected = certify(model, blackbox=True).clean_margin
+    model.head.forward = decorate(model.head.forward)
+    assert torch.equal(certify(model.train(), blackbox=True).clean_margin, expected)
+
+
+def test_reaching_the_original_through_a_global_is_refused(monkeypatch):
+    model = Custom(lambda m, d: ORIGINAL.inner(d), inner=net())
+    monkeypatch.setitem(globals(), "ORIGINAL", model)
+    assert "reads 'step'" in str(refusal(model, blackbox=True))
+
+
+@pytest.mark.parametrize("kind", [Custom, Dropping])
+def test_settings_that_copying_rearranges_are_kept(kind):
+    config = {"path": Path("runs") / "a", "set": {3, 11}, "ragged": np.array([[1], [1, 2]], dtype=object), "scale": 2}
+    assert str(config["path"])
+    assert_lowers(kind(lambda m, d: m.config["scale"] * m.inner(d), inner=net(), config=config))
+
+
+def test_a_hook_may_collect_activations_by_module():
+    model, batch = net(), batch_of((5,))
+    model.conv.register_forward_hook(lambda module, _, output: ACTIVATIONS.update({module: 0, "last": output.detach()}))
+    hook = BoundHook(model, Threat(), blackbox=True)
+    for _ in range(3):
+        model(batch)
+        hook.update(batch)
+    assert hook.compute().num_graphs == 3
