@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch._dynamo import OptimizedModule
 
 from pyg_bound.errors import Fault, UnsupportedModelError
-from pyg_bound.lowering.origins import captured, contents, is_library
+from pyg_bound.lowering.origins import captured, contents, global_names, own_classes
 from pyg_bound.lowering.snapshot import Key, anonymous, differences, same, settings, stored_tensors
 from pyg_bound.lowering.wrappers import require_transparent
 from pyg_bound.randomness import private_randomness
 
-#: A function that holds only these needs no twin, and so still equals itself in the copy.
+#: A closure that holds only these needs no twin, and so still equals itself in the copy.
 _CONSTANT = (int, float, str, NoneType, tuple, type, Enum, FunctionType, BuiltinFunctionType, ModuleType, torch.dtype)
 _COPY_PROTOCOL = {"__deepcopy__", "__getstate__", "__setstate__", "__reduce__", "__reduce_ex__"}
 
@@ -36,9 +36,9 @@ def private_copy(model: nn.Module) -> tuple[nn.Module, list[Key]]:
         if isinstance(module, OptimizedModule):
             require_transparent(module, path)
     with private_randomness():
-        duplicate = _deep_copy(model)
+        duplicate, twinned = _deep_copy(model)
         _require_own_weights(duplicate, model)
-        lost = _lost(duplicate, model)
+        lost = _lost(duplicate, model, twinned)
         # eval() may be overridden, and a model that is in eval mode already is certified as it stands.
         if any(module.training for module in duplicate.double().modules()):
             duplicate.eval()
@@ -50,13 +50,13 @@ def private_copy(model: nn.Module) -> tuple[nn.Module, list[Key]]:
     return duplicate, lost
 
 
-def _deep_copy(model: nn.Module) -> nn.Module:
+def _deep_copy(model: nn.Module) -> tuple[nn.Module, set[int]]:
+    """The copy, and the ids of the functions that it has twins of."""
     held = [item for module in model.modules() for item in _held(vars(module))]
     # Activations kept on a module cannot be deep-copied while they carry gradients.
     memo: dict[int, Any] = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
     # deepcopy shares functions, so a lambda that closes over `self` would run the original's layers.
-    functions = (item for item in held if isinstance(item, FunctionType))
-    twins = {id(f): _with_own_cells(f) for f in functions if not all(isinstance(x, _CONSTANT) for x in _held(f))}
+    twins = {id(item): _with_own_cells(item) for item in held if isinstance(item, FunctionType) and _needs_twin(item)}
     memo |= twins
     try:
         duplicate = copy.deepcopy(model, memo)
@@ -71,7 +71,13 @@ def _deep_copy(model: nn.Module) -> nn.Module:
         twin.__kwdefaults__ = {name: _copied(value, memo) for name, value in (twin.__kwdefaults__ or {}).items()}
     for module in duplicate.modules():
         vars(module).update({k: _copied(v, memo) for k, v in vars(module).items() if isinstance(v, weakref.ref)})
-    return duplicate
+    return duplicate, set(twins)
+
+
+def _needs_twin(function: FunctionType) -> bool:
+    if function.__closure__:
+        return not all(isinstance(item, _CONSTANT) for item in _held(function))
+    return any(isinstance(item, nn.Module | nn.Parameter | MethodType | weakref.ref) for item in _held(function))
 
 
 def _require_own_weights(duplicate: nn.Module, model: nn.Module) -> None:
@@ -84,14 +90,13 @@ def _require_own_weights(duplicate: nn.Module, model: nn.Module) -> None:
 
 
 def _copies_itself(model: nn.Module) -> bool:
-    kinds = {kind for module in model.modules() for kind in type(module).__mro__[:-1]}
-    return any(_COPY_PROTOCOL & vars(kind).keys() for kind in kinds if not is_library(kind))
+    return any(_COPY_PROTOCOL & vars(kind).keys() for kind in own_classes(model))
 
 
-def _lost(duplicate: nn.Module, model: nn.Module) -> list[Key]:
-    """Attributes that still lead to the original, and those that the model's own way of copying changed."""
-    ours = settings(duplicate)
-    # Hooks often keep a table by module.
+def _lost(duplicate: nn.Module, model: nn.Module, twinned: set[int]) -> list[Key]:
+    """Attributes and methods that still lead to the original, and those that the model's own way of copying changed."""
+    ours, modules = settings(duplicate), dict(model.named_modules())
+    # Hooks often keep a table by module, so that they count only if they name the original itself.
     keys = [key for key in differences(ours, settings(duplicate, model.modules())) if not key[1].endswith("_hooks")]
     if _copies_itself(model):
         keys += differences(
@@ -99,8 +104,18 @@ def _lost(duplicate: nn.Module, model: nn.Module) -> list[Key]:
         )
     # These make their forward anew.
     remade = OptimizedModule | torch.jit.ScriptModule
-    paths = {path for path, module in model.named_modules() if not isinstance(module, remade)}
-    return [(path, name) for path, name in dict.fromkeys(keys) if path in paths]
+    keys = [(path, name) for path, name in keys if path in modules and not isinstance(modules[path], remade)]
+    replaced = twinned | set(map(id, modules.values()))
+    holders = {**modules, **{kind: kind for kind in own_classes(model)}}
+    for owner, name in ours:
+        if owner in holders and _names_as_global(vars(holders[owner]).get(name), replaced):
+            keys.append((owner, name))
+    return list(dict.fromkeys(keys))
+
+
+def _names_as_global(value: Any, ids: set[int]) -> bool:
+    functions = (item for item in _held(value) if isinstance(item, FunctionType))
+    return any(id(f.__globals__.get(name)) in ids for f in functions for name in global_names(f.__code__))
 
 
 def _held(value: Any, depth: int = 4) -> Iterator[Any]:

@@ -5,6 +5,8 @@ from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from torch import nn
+
 _LIBRARIES = {
     "torch",
     "torch_geometric",
@@ -19,6 +21,12 @@ _LIBRARIES = {
 def is_library(kind: Any) -> bool:
     name = kind.__name__ if isinstance(kind, ModuleType) else getattr(kind, "__module__", None)
     return (name or "").partition(".")[0] in _LIBRARIES
+
+
+def own_classes(model: nn.Module) -> set[type]:
+    """The classes of its modules, and their bases, that are not a library's."""
+    leaves = set(map(type, model.modules()))
+    return {kind for leaf in leaves for kind in leaf.__mro__[:-1] if not is_library(kind)}
 
 
 def home(function: Any) -> str:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 from torch_geometric.data import Data
 
-from pyg_bound.lowering.origins import all_names, captured, compiled_source, global_names, is_library
+from pyg_bound.lowering.origins import all_names, captured, compiled_source, global_names, is_library, own_classes
 
 #: A module's path, or a class, and the name of its attribute.
 Key = tuple[Any, str]
@@ -75,10 +75,9 @@ def settings(model: nn.Module, marked: Iterable[nn.Module] = ()) -> Settings:
                 found[path, key] = value
             elif type(value) is not OrderedDict or value:  # Most are empty tables of hooks.
                 found[path, key] = frozen(value, known)
-    for kind in {kind for leaf in set(map(type, modules.values())) for kind in leaf.__mro__[:-1]}:
-        if not is_library(kind):
-            members = {key: value for key, value in vars(kind).items() if key == "__call__" or key[:2] != "__"}
-            found |= {(kind, key): frozen(value, known) for key, value in members.items()}
+    for kind in own_classes(model):
+        members = {key: value for key, value in vars(kind).items() if key == "__call__" or key[:2] != "__"}
+        found |= {(kind, key): frozen(value, known) for key, value in members.items()}
     return found
 
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from pyg_bound.errors import Fault, InvalidGraphError, UnsupportedModelError
 from pyg_bound.lowering.inspection import describe
+from pyg_bound.lowering.origins import own_classes
 from pyg_bound.lowering.replica import Replica
 from pyg_bound.lowering.snapshot import Key, Settings, differences, settings
 from pyg_bound.program.graphs import Graphs
@@ -35,12 +36,14 @@ def memory_faults(replica: Replica, example: Graphs) -> list[Fault]:
 
 def copy_faults(replica: Replica, example: Graphs) -> list[Fault]:
     """The copy may lack an attribute only if the forward pass does not read it."""
-    modules = dict(replica.module.named_modules())
-    advice = "keep it in __getstate__ and __deepcopy__, and let it reach the model through no global"
+    cause = "which a deep copy does not keep, or which reaches the original through a global"
+    advice = "keep it in __getstate__ and __deepcopy__, and reach the model through self"
+    places: dict[Any, str] = {path: describe(path, module) for path, module in replica.module.named_modules()}
+    places |= {kind: kind.__name__ for kind in own_classes(replica.module)}
     return [
-        Fault(describe(path, modules[path]), f"reads {name!r}, which a deep copy does not keep", advice)
-        for path, name in replica.lost
-        if path in modules and _is_read(replica, example, (path, name))
+        Fault(places[owner], f"reads {name!r}, {cause}", advice)
+        for owner, name in replica.lost
+        if owner in places and _is_read(replica, example, (owner, name))
     ]
 
 

@@ -112,3 +112,45 @@ def test_a_hook_may_collect_activations_by_module():
         model(batch)
         hook.update(batch)
     assert hook.compute().num_graphs == 3
+
+
+@pytest.mark.parametrize("default", [torch.device("cpu"), [0]], ids=str)
+def test_a_function_with_any_default_still_equals_itself(default, monkeypatch):
+    def act(x, option=default):
+        return x
+
+    monkeypatch.setitem(globals(), "ORIGINAL", act)
+    assert_lowers(Custom(lambda m, d: m.inner(d) if m.act == ORIGINAL else -m.inner(d), inner=net(), act=act))
+
+
+@BOXES
+def test_a_method_that_names_what_the_copy_replaced_is_refused(blackbox, monkeypatch):
+    class ByMode(Custom):
+        @torch.no_grad()
+        def forward(self, data):
+            return -self.inner(data) if ORIGINAL.training else self.inner(data)
+
+    class ByFunction(Custom):
+        def forward(self, data):
+            return self.inner(data) if self.step == ORIGINAL else -self.inner(data)
+
+    log = []
+    by_mode, by_function = ByMode(None, inner=net()), ByFunction(lambda: log, inner=net())
+    for model, original in ((by_mode, by_mode), (by_function, by_function.step)):
+        monkeypatch.setitem(globals(), "ORIGINAL", original)
+        assert "through a global" in str(refusal(model, blackbox=blackbox))
+
+
+def test_a_method_that_the_forward_never_calls_may_name_the_model(monkeypatch):
+    class Fitting(Custom):
+        def fit(self):
+            ORIGINAL.train()
+
+    monkeypatch.setitem(globals(), "ORIGINAL", Fitting(lambda m, d: m.inner(d), inner=net()))
+    assert_lowers(ORIGINAL)
+
+
+def test_a_hook_that_names_the_model_is_refused(monkeypatch):
+    monkeypatch.setitem(globals(), "ORIGINAL", net())
+    ORIGINAL.head.register_forward_hook(lambda *values: None if ORIGINAL.training else -values[-1])
+    assert "reads '_forward_hooks'" in str(refusal(ORIGINAL, blackbox=True))
