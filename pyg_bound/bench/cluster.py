@@ -9,6 +9,14 @@ from pyg_bound import __version__
 from pyg_bound.bench.data import Packed
 from pyg_bound.bench.pools import Pool
 from pyg_bound.bench.worker import Outcome, Task, perform
+from pyg_bound.errors import UnsupportedModelError
+
+
+def perform_beside_dask(task: Task, packed: Packed) -> Outcome:
+    """Dask's threads draw from Python's generator as they reconnect, which can look like a model that draws."""
+    outcome = perform(task, packed)
+    is_refused = (outcome.error or "").startswith(UnsupportedModelError.__name__)
+    return perform(task, packed) if is_refused else outcome
 
 
 class ClusterPool(Pool):
@@ -46,7 +54,7 @@ class ClusterPool(Pool):
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Sending large graph")
                 self.sent[fingerprint] = self.client.submit(copy.copy, self.data[fingerprint], pure=False)
-        return self.executor.submit(perform, task, self.sent[fingerprint])
+        return self.executor.submit(perform_beside_dask, task, self.sent[fingerprint])
 
     def outcome(self, future: Future[Outcome]) -> Outcome:
         if future.cancelled() or self.client.status != "running":
