@@ -1,5 +1,6 @@
 import copy
 import json
+import math
 import pickle
 import random
 import subprocess
@@ -269,7 +270,7 @@ def test_the_report_in_all_its_forms():
     assert report.to_dict()["bound"] == report.bounds["holdout"].value
     for phrase in ("proved <- the certificate", "not a proof, vacuous", "guessing the majority class", "tighter bound"):
         assert phrase in text
-    assert report.bound <= report.plot().patches[-1].get_width() < report.bound + 0.001
+    assert report.plot().patches[-1].get_width() == math.ceil(1000 * report.bound) / 1000
 
 
 def test_a_higher_gamma_does_not_cost_verdicts_at_zero():

@@ -39,8 +39,9 @@ def private_copy(model: nn.Module) -> tuple[nn.Module, list[Key]]:
         duplicate, twinned = _deep_copy(model)
         _require_own_weights(duplicate, model)
         lost = _lost(duplicate, model, twinned)
+        duplicate.double()
         # eval() may be overridden, and a model that is in eval mode already is certified as it stands.
-        if any(module.training for module in duplicate.double().modules()):
+        if any(module.training for module in duplicate.modules()):
             duplicate.eval()
     for tensor in duplicate.parameters():
         tensor.requires_grad_(False)

@@ -170,7 +170,7 @@ def anonymous(value: Any) -> Any:
     return tuple(map(anonymous, value)) if type(value) is tuple else None if type(value) is _Identity else value
 
 
-def differences(first: Settings, second: Settings) -> list[Key]:
+def differences(first: Mapping[Any, Any], second: Mapping[Any, Any]) -> list[Any]:
     keys = {**first, **second}
     return [key for key in keys if key not in first or key not in second or not equal(first[key], second[key])]
 
@@ -189,7 +189,7 @@ def equal(old: Any, new: Any) -> bool:
 
 
 def same(first: Mapping[Any, Any], second: Mapping[Any, Any]) -> bool:
-    return first.keys() == second.keys() and all(map(equal, first.values(), map(second.__getitem__, first)))
+    return not differences(first, second)
 
 
 def fingerprint(model: nn.Module, forward_kwargs: Mapping[str, Any] | None = None) -> str:

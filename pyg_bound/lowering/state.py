@@ -49,9 +49,10 @@ def copy_faults(replica: Replica, example: Graphs) -> list[Fault]:
 
 def reads_changed_setting(replica: Replica, other: Replica, example: Graphs) -> bool:
     """Whether the copies were made under different settings, other than counters, logs and those that go unread."""
-    changed = set(differences(replica.settings, other.settings))
-    changed -= {*_written(replica, example)[1]} if changed else set()
-    return any(_is_read(replica, example, key) for key in changed)
+    if not (changed := differences(replica.settings, other.settings)):
+        return False
+    _, written = _written(replica, example)
+    return any(_is_read(replica, example, key) for key in changed if key not in written)
 
 
 def _written(replica: Replica, example: Graphs) -> tuple[Settings, list[Key]]:
